@@ -103,7 +103,25 @@ def test_a_chain_of_the_wrong_type_says_what_it_is(chain, named):
         LlmClient(chain)
 
 
-@pytest.mark.parametrize("number", ["NaN", '"nan"', r'"\nnan"', "-Infinity", '"inf"', '"infinity"', "1e999"])
+@pytest.mark.parametrize(
+    "number",
+    [
+        "NaN",
+        '"nan"',
+        r'"\nnan"',
+        r'"\u004eaN"',
+        "-Infinity",
+        '"inf"',
+        '"infinity"',
+        "1e999",
+        "1E+999",
+        '"1e1_000"',
+        "9" * 400,
+        "9" * 400 + ".5",
+        "9" * 250 + "e99",
+    ],
+    ids=lambda number: number[-12:],
+)
 async def test_output_holds_only_finite_numbers(number):
     client = LlmClient(FakeProvider(f'{{"totals": [1, {number}]}}'))
     with pytest.raises(OutputValidationError, match=r"totals\.1: .*finite"):

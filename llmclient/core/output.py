@@ -5,17 +5,22 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
 
+if TYPE_CHECKING:
+    from pydantic_core import ValidationError
+
 WRAPPER_KEY = "value"  # Holds an output that is not an object, where the provider needs an object.
 _FENCE = re.compile(r"```[a-zA-Z]*\s*")
-# What may be read as a number that is not finite. Words such as "tenant" and "info" cannot.
-_SUSPECTS = [re.compile(pattern) for pattern in ("nan(?![a-z])", "inf(?![a-hj-z])", r"e\+?\d{3}")]
+_SHAPES = bytes.maketrans(b"123456789AEFIN", b"000000000aefin")
+# What may be read as a number that is not finite, once every digit is 0: by name, by size or in escapes.
+_SUSPECTS = (b"nan", b"inf", b"e000", b"0" * 200, b"\\u00")
+_WORDS = re.compile(rb"nan[a-z]|inf[a-hj-z]")  # Such as "tenant" and "info".
 _MOST_ERRORS = 20
 _WRAPPER = msgspec.json.Decoder(dict[str, msgspec.Raw])  # Raw, so that a long decimal keeps its digits.
 
@@ -30,20 +35,29 @@ class Mismatch(Exception):
 
 def check_with(adapter: Any, text: str) -> Any:
     """Validate JSON text with a pydantic TypeAdapter."""
-    from pydantic_core import ValidationError
-
     try:
-        value = adapter.validate_json(text)
-    except ValidationError as error:
+        value = adapter.validator.validate_json(text)
+    except _validation_error() as error:
         found = error.errors(include_url=False, include_input=False)
         raise Mismatch(*((item["loc"], item["msg"]) for item in found)) from None
     # pydantic reads these as floats, and NaN passes every check of the form `if amount > limit`.
-    lowered = text.lower()
-    if any([suspect.search(lowered) for suspect in _SUSPECTS]):
+    if _may_not_be_finite(text):
         plain = adapter.dump_python(value, by_alias=True, warnings=False)
         if paths := list(_not_finite(plain, ())):
             raise Mismatch(*((path, "Input should be a finite number") for path in paths))
     return value
+
+
+def _validation_error() -> "type[ValidationError]":
+    from pydantic_core import ValidationError
+
+    return ValidationError
+
+
+def _may_not_be_finite(text: str) -> bool:
+    """Looking through the value would cost more than validating it."""
+    shape = text.encode(errors="replace").translate(_SHAPES, b"_+")
+    return max(map(shape.find, _SUSPECTS)) >= 0 and max(map(_WORDS.sub(b" ", shape).find, _SUSPECTS)) >= 0
 
 
 def _not_finite(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
@@ -77,7 +91,9 @@ def _unwrap(text: str) -> str:
     text = text.strip()
     if text.startswith("<think>"):
         text = text.partition("</think>")[2].strip()
-    fence, end = None if text.startswith(("{", "[", '"')) else _FENCE.search(text), text.rfind("```")
+    if text.startswith(("{", "[", '"')):
+        return text
+    fence, end = _FENCE.search(text), text.rfind("```")
     return text[fence.end() : end] if fence and end >= fence.end() else text
 
 
