@@ -20,6 +20,7 @@ from llmclient import (
 )
 from llmclient.wire.event_stream import FAILURE, EventStream
 from llmclient.wire.framing import JsonLines, ServerSentEvents, WholeBody
+from llmclient.wire.http import BrokenHttp, Inflater, Replies, is_packed
 from tests.conversation.scripted import tide
 from tests.support.calls import ask
 from tests.support.canned import canned
@@ -76,6 +77,21 @@ def framers(data):
     _frames(EventStream(), [frame(data[12 : 12 + size], data)])
 
 
+def http(data):
+    """A connection's bytes give a body or `BrokenHttp`, and so does unpacking that body."""
+    replies, inflater = Replies(), Inflater()
+    replies.expect()
+    with contextlib.suppress(BrokenHttp):
+        for chunk in [*filter(None, _cut(data[1:], sum(data[:1]))), b""]:
+            replies.feed(chunk)
+        assert replies.done
+    f"{dict(replies.headers)} {is_packed(replies.headers)}".encode()
+    with contextlib.suppress(BrokenHttp):
+        for chunk in replies.chunks:
+            while inflater.feed(chunk):
+                chunk = b""
+
+
 def _converse_frame(line):
     """No fuzzer guesses a checksum, so an input gives each frame as a line: its name, then its payload."""
     name, _, payload = line.partition(b" ")
@@ -101,7 +117,7 @@ def answer(wire, data):
 def errors(data):
     wire, status = seeds.WIRES[sum(data[:1]) % len(seeds.WIRES)], _STATUSES[sum(data[1:2]) % len(_STATUSES)]
     hint, _, body = data[2:].partition(b"\n")
-    headers = dict.fromkeys(_HINTS, hint.decode(errors="surrogateescape"))  # As aiohttp reads them.
+    headers = dict.fromkeys(_HINTS, hint.decode(errors="surrogateescape"))
     client = _client(wire, [body], status, {**headers, "x-ratelimit-remaining": "0"})
     assert _call(client, client.generate("Hi", max_tokens=9, temperature=1, total_timeout=1)) is None
 
@@ -130,4 +146,5 @@ TARGETS = {
     "lookups": (lookups, seeds.lookups),
     "history": (history, seeds.histories),
     "framers": (framers, seeds.framed),
+    "http": (http, seeds.http),
 }

@@ -124,7 +124,7 @@ class LlmClient:
         self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> Response[Any]:
         """Get a whole answer, or raise an `LlmError`."""
-        run = Run(self._services, self._call(prompt, output, options, live=False))
+        run = self._run(prompt, output, options, live=False)
         await run.advance()
         assert run.response is not None
         return run.response
@@ -145,7 +145,7 @@ class LlmClient:
         self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> Stream[Any]:
         """Get an answer as events. Nothing is sent until the stream is entered or iterated."""
-        return Stream(Run(self._services, self._call(prompt, output, options, live=True)))
+        return Stream(self._run(prompt, output, options, live=True))
 
     @overload
     def generate_many(
@@ -272,6 +272,9 @@ class LlmClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    def _run(self, prompt: Prompt, output: object, options: Mapping[str, Any], live: bool) -> Run:
+        return Run(self._services, self._call(prompt, output, options, live))
 
     def _call(self, prompt: Prompt, output: object, options: Mapping[str, Any], live: bool) -> Call:
         clean = read_options(options if output is None else {**options, "output": output}, OPTIONS)

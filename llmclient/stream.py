@@ -4,7 +4,6 @@ from typing import Generic, Protocol, Self, TypeVar
 
 from llmclient.chain.run import Run
 from llmclient.chain.withheld import Tally
-from llmclient.core import runtime
 from llmclient.core.errors import LlmError, ProviderError, StreamInterruptedError
 from llmclient.core.events import Event, TextEvent
 from llmclient.core.response import Response
@@ -55,8 +54,7 @@ class Stream(Generic[T_co]):
 
     def iter_text(self) -> "TextStream":
         """The text alone. It cannot be taken back, so where the stream would restart, this raises."""
-        if self._run.on_interrupt == "restart":
-            self._run.on_interrupt = "raise"
+        self._forbid_restarts()
         return TextStream(self)
 
     @property
@@ -79,8 +77,11 @@ class Stream(Generic[T_co]):
         """Close the connection. This is safe to repeat."""
         self._final = self.partial
         self._pending = []
-        if self._run.close():
-            await runtime.current().sleep(0)  # The loop closes the socket on its next turn.
+        await self._run.aclose()
+
+    def _forbid_restarts(self) -> None:
+        if self._run.on_interrupt == "restart":
+            self._run.on_interrupt = "raise"
 
     def __del__(self) -> None:
         self._run.abandon()

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.formats import FORMATS
 from tests.support.server import Server
+from tests.support.threaded import ENGINES, LOOP_ENGINES
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -51,8 +52,14 @@ def wire(request):
     return request.param
 
 
-@pytest.fixture(params=["aiohttp", "httpx"])
+@pytest.fixture(params=ENGINES)
 def engine(request):
+    return request.param
+
+
+@pytest.fixture(params=LOOP_ENGINES)
+def loop_engine(request):
+    """For what only the async client does."""
     return request.param
 
 

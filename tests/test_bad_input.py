@@ -14,6 +14,7 @@ from llmclient import (
 )
 from tests.support.calls import ask, codes
 from tests.support.formats import CHAT
+from tests.support.threaded import make_client
 
 HI = {"role": "user", "content": "Hi"}
 
@@ -137,7 +138,7 @@ def test_a_wrong_base_url_is_refused_and_not_quoted(url):
 
 async def test_half_a_surrogate_pair_in_a_prompt_is_replaced(serve, wire, engine):
     server = serve(wire.answer("Yes."))
-    async with LlmClient(wire.provider(server), engine=engine) as client:
+    async with make_client(wire.provider(server), engine=engine) as client:
         response = await client.generate("a\ud83db \ud83c\udf0a", system="\udc00")
     assert "a\ufffdb 🌊" in server.requests[0].body.decode()
     assert codes(response) == ["surrogate_replaced"]

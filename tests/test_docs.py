@@ -64,10 +64,10 @@ def test_a_failing_example_is_reported_with_its_line(run_page, tmp_path):
     assert re.search(r'page.md", line 8.*ZeroDivisionError', result.stderr, re.DOTALL)
 
 
-def test_an_example_reaches_no_other_server(run_page, serve, tmp_path, engine):
+def test_an_example_reaches_no_other_server(run_page, serve, tmp_path, loop_engine):
     other = serve(answer)
     chain = f"[Ollama('a', base_url={other.url!r}), 'anthropic:b']"
-    call = f"await LlmClient({chain}, engine={engine!r}).generate('Hi')"
+    call = f"await LlmClient({chain}, engine={loop_engine!r}).generate('Hi')"
     result = run_page(write_page(tmp_path, "from llmclient import LlmClient, Ollama", call))
     assert (result.returncode, other.connections) == (1, 0)
     assert "left the fence" in result.stderr

@@ -10,6 +10,7 @@ from llmclient import AuthenticationError, ConfigurationError, LlmClient, LlmErr
 from tests.support.calls import ask
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, OLLAMA, RESPONSES
 from tests.support.server import Reply
+from tests.support.threaded import make_client
 
 KEY = "demo-key-9035"
 VARIABLES = {
@@ -140,7 +141,7 @@ ECHOES = {
 async def test_no_key_or_engine_exception_gets_out(serve, wire, engine, stream, echo, caplog):
     caplog.set_level(logging.DEBUG)
     chain = [wire.provider(serve(ECHOES[echo](wire)), api_key=KEY) for _ in range(2)]
-    async with LlmClient(
+    async with make_client(
         chain, engine=engine, retries=0, timeout=0.05 if echo == "silence" else 30
     ) as client:
         with pytest.raises(LlmError) as caught:

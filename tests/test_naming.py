@@ -14,6 +14,7 @@ from llmclient import (
 )
 from tests.support.calls import ask
 from tests.support.formats import CHAT
+from tests.support.threaded import make_client
 
 ROWS = {
     "vllm": "http://127.0.0.1:8000/v1",
@@ -113,7 +114,7 @@ def test_spellings_of_a_base_url_make_no_difference(adapter, endings, path):
 
 async def test_a_base_urls_query_and_a_models_name_stay_in_their_places(serve, engine):
     server = serve(CHAT.failure(400))
-    async with LlmClient(Gemini("a/../b?c#d", base_url=f"{server.url}/é?team=1"), engine=engine) as client:
+    async with make_client(Gemini("a/../b?c#d", base_url=f"{server.url}/é?team=1"), engine=engine) as client:
         await client.check()
     assert server.requests[0].path == "/%C3%A9/v1beta/models/a%2F..%2Fb%3Fc%23d:generateContent?team=1"
 

@@ -7,6 +7,7 @@ import pytest
 from llmclient import AuthenticationError, ConfigurationError, LlmClient, provider
 from tests.support.calls import ask, codes
 from tests.support.formats import CHAT, RESPONSES
+from tests.support.threaded import make_client
 
 
 def settings_sent(spec, **options):
@@ -66,7 +67,7 @@ async def test_extras_are_merged_and_reach_only_their_provider(serve, engine):
     options = {"extra_body": {"a": {"x": {"c": 3}}}, "headers": {"a": {"x-c": "3"}}}
     before = copy.deepcopy((own, defaults, options))
     chain = [CHAT.provider(first, name="a", **own), CHAT.provider(second, name="b")]
-    async with LlmClient(chain, defaults=defaults, engine=engine) as client:
+    async with make_client(chain, defaults=defaults, engine=engine) as client:
         await client.generate("Hi", **options)
         await client.generate("Hi")
     assert [request.json["x"] for request in first.requests] == [{"a": 1, "b": 2, "c": c} for c in (3, 2)]

@@ -19,6 +19,7 @@ from llmclient import (
 from tests.support.calls import ask, until
 from tests.support.formats import CHAT
 from tests.support.server import Reply
+from tests.support.threaded import make_client
 
 STALLED = CHAT.stream([CHAT.delta("One ")], end="hang")
 
@@ -40,7 +41,7 @@ async def test_text_arrives_before_the_reply_ends(serve, wire, engine):
     go_on = threading.Event()
     steps = wire.frames("One ", "two.")
     steps.insert(len(wire.opening()) + 1, go_on)
-    async with LlmClient(wire.provider(serve(wire.stream(steps))), engine=engine) as client:
+    async with make_client(wire.provider(serve(wire.stream(steps))), engine=engine) as client:
         stream, pieces = client.generate_stream("Hi"), []
         async for text in stream.iter_text():
             pieces.append(text)
@@ -91,7 +92,7 @@ async def by_cancellation(stream):
 @pytest.mark.parametrize("leave", [by_breaking, by_raising, by_closing, by_closing_its_text, by_cancellation])
 async def test_leaving_closes_the_connection_without_the_collector(serve, engine, leave):
     server = serve(STALLED, CHAT.answer("Next."))
-    async with LlmClient(CHAT.provider(server), engine=engine, max_connections=1) as client:
+    async with make_client(CHAT.provider(server), engine=engine, max_connections=1) as client:
         stream = client.generate_stream("Hi")
         await leave(stream)
         await until(lambda: server.open_connections == 0)
@@ -104,7 +105,7 @@ async def test_leaving_closes_the_connection_without_the_collector(serve, engine
 )
 async def test_a_dropped_stream_is_closed(serve, engine, view):
     server, attempts = serve(STALLED), []
-    async with LlmClient(CHAT.provider(server), engine=engine, on_attempt=attempts.append) as client:
+    async with make_client(CHAT.provider(server), engine=engine, on_attempt=attempts.append) as client:
         async for _ in view(client.generate_stream("Hi")):
             break
         gc.collect()
@@ -121,7 +122,7 @@ async def test_a_cancelled_stream_does_not_then_pass_for_whole(serve):
 
 
 async def test_closing_the_client_ends_a_stream_that_is_waiting(serve, engine):
-    client = LlmClient(CHAT.provider(serve(STALLED)), engine=engine)
+    client = make_client(CHAT.provider(serve(STALLED)), engine=engine)
     async with client.generate_stream("Hi") as stream:
         await anext(stream)
         waiting = asyncio.ensure_future(anext(stream))
@@ -134,7 +135,7 @@ async def test_closing_the_client_ends_a_stream_that_is_waiting(serve, engine):
 async def test_keep_alives_do_not_put_off_the_first_content_deadline(serve, wire, engine):
     idle = serve(wire.stream(itertools.chain(wire.opening(), forever(wire.keepalive))))
     chain = [wire.provider(idle, defaults={"timeout": 0.15}), wire.provider(serve(wire.answer("Here.")))]
-    async with LlmClient(chain, engine=engine) as client:
+    async with make_client(chain, engine=engine) as client:
         response = await ask(client, stream=True)
         await until(lambda: idle.open_connections == 0)
     assert (response.content, type(response.attempts[0].error)) == ("Here.", ProviderTimeoutError)
@@ -142,7 +143,7 @@ async def test_keep_alives_do_not_put_off_the_first_content_deadline(serve, wire
 
 async def test_a_gap_after_content_interrupts_the_stream(serve, engine):
     server = serve(CHAT.stream(itertools.chain([CHAT.delta("One ")], forever(CHAT.keepalive))))
-    async with LlmClient(CHAT.provider(server), engine=engine) as client:
+    async with make_client(CHAT.provider(server), engine=engine) as client:
         with pytest.raises(StreamInterruptedError) as caught:
             await ask(client, stream=True, timeout=Timeouts(idle=0.1))
     assert (caught.value.partial.content, type(caught.value.__cause__)) == ("One ", ProviderTimeoutError)
@@ -165,7 +166,7 @@ async def test_a_healthy_stream_and_a_slow_consumer_may_outlast_the_timeout(serv
 @pytest.mark.parametrize("trickle", [False, True], ids=["silent", "trickling"])
 async def test_a_timeout_bounds_the_whole_of_a_plain_call(serve, engine, option, trickle):
     server = serve(lambda request: Reply(forever(b" ")) if trickle else Reply(status=None, end="hang"))
-    async with LlmClient(CHAT.provider(server), engine=engine, retries=0) as client:
+    async with make_client(CHAT.provider(server), engine=engine, retries=0) as client:
         with pytest.raises(ProviderTimeoutError, match=r"0.15 s"):
             await client.generate("Hi", **{option: 0.15})
         await until(lambda: server.open_connections == 0)

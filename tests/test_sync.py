@@ -1,8 +1,11 @@
 """The blocking client."""
 
+import asyncio
+import contextlib
 import contextvars
 import gc
 import inspect
+import random
 import sqlite3
 import subprocess
 import sys
@@ -10,6 +13,7 @@ import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from pydantic import BaseModel
@@ -20,12 +24,18 @@ from llmclient import (
     Limits,
     LlmClient,
     LlmError,
+    ProviderTimeoutError,
+    RateLimitError,
+    RejectedResponseError,
     StreamInterruptedError,
     SyncLlmClient,
+    Tenant,
     UnavailableError,
 )
+from llmclient.testing import FakeProvider
 from tests.support.answering import answer
 from tests.support.formats import ANTHROPIC, CHAT
+from tests.support.server import Reply
 
 
 def wait_until(condition):
@@ -59,9 +69,9 @@ def test_it_has_the_calls_and_the_arguments_of_the_async_client():
     assert inspect.signature(SyncLlmClient) == inspect.signature(LlmClient)
 
 
-def test_whole_and_streamed_answers_agree(serve, wire, engine):
+def test_whole_and_streamed_answers_agree(serve, wire, loop_engine):
     server = serve(wire.answer("Blue ", "light."))
-    with SyncLlmClient(wire.provider(server), engine=engine) as client:
+    with SyncLlmClient(wire.provider(server), engine=loop_engine) as client:
         whole = client.generate("Hi")
         with client.generate_stream("Hi") as stream:
             assert (next(stream).text, stream.partial.content) == ("Blue ", "Blue ")
@@ -132,9 +142,114 @@ def test_a_call_sees_the_callers_context(serve):
             assert server.requests[-1].headers["authorization"] == f"Bearer {value}"
 
 
-def test_a_call_from_a_callback_is_refused_rather_than_stuck(serve):
-    with SyncLlmClient(CHAT.provider(serve(echo))) as client, pytest.raises(LlmError, match="own callbacks"):
-        client.generate("Hi", accept=lambda response: client.generate("Is it good?"))
+def test_plain_callbacks_run_in_the_callers_thread_and_may_call_the_client(serve):
+    threads = set()
+
+    def key():
+        threads.add(threading.current_thread())
+        return "a-key"
+
+    provider = CHAT.provider(serve(echo), limits=Limits(concurrency=1))
+    with SyncLlmClient(provider, on_attempt=lambda attempt: key(), timeout=10) as client:
+        tenant = Tenant("acme", credentials={provider.name: key})
+        response = client.generate("Hi", tenant=tenant, accept=lambda _: client.generate("Good?").content)
+    assert (response.content, threads) == ("Hi", {threading.current_thread()})
+
+
+def test_async_callbacks_run_on_the_loop(serve):
+    server, outcomes = serve(echo), []
+
+    async def key():
+        return await asyncio.sleep(0.001, "a-late-key")
+
+    async def accept(response):
+        return await asyncio.sleep(0.001, response.content == "Hi")
+
+    async def note(attempt):
+        outcomes.append(await asyncio.sleep(0.001, attempt.outcome))
+
+    with SyncLlmClient(CHAT.provider(server, api_key=key), on_attempt=note, retries=0) as client:
+        assert client.generate("Hi", accept=accept).content == "Hi"
+        with pytest.raises(RejectedResponseError):
+            client.generate("Ho", accept=accept)
+        wait_until(lambda: outcomes == ["answered", "failed"])
+        with pytest.raises(ProviderTimeoutError, match="total_timeout"):
+            client.generate("Hi", accept=lambda _: asyncio.sleep(30), total_timeout=0.5)
+    assert server.requests[0].headers["authorization"] == "Bearer a-late-key"
+
+
+def test_a_key_function_that_hangs_is_timed_out_and_cancelled(serve):
+    ended = threading.Event()
+
+    async def key():
+        try:
+            await asyncio.sleep(30)
+        finally:
+            ended.set()
+
+    chain = [CHAT.provider(serve(), api_key=key, defaults={"timeout": 0.05}), CHAT.provider(serve(echo))]
+    with SyncLlmClient(chain) as client:
+        assert isinstance(client.generate("Hi").attempts[0].error, ProviderTimeoutError)
+    assert ended.is_set()
+
+
+def test_a_call_from_the_background_thread_is_refused_rather_than_stuck(serve):
+    async def accept(response):
+        return client.generate("Is it good?")
+
+    with SyncLlmClient(CHAT.provider(serve(echo))) as client, pytest.raises(LlmError, match="background"):
+        client.generate("Hi", accept=accept)
+
+
+def test_a_hedged_call(serve):
+    slow, quick = serve(Reply(status=None, end="hang")), serve(CHAT.answer("Ye", "s."))
+    with SyncLlmClient([CHAT.provider(slow), CHAT.provider(quick)], defaults={"hedge_after": 0.01}) as client:
+        assert client.generate("Hi").content == "Yes."
+        with client.generate_stream("Hi") as stream:
+            assert list(stream.iter_text()) == ["Ye", "s."]
+        wait_until(lambda: slow.open_connections == 0)
+
+
+def test_a_providers_own_engine_and_the_wait_between_rounds():
+    fake = FakeProvider([RateLimitError("Busy.", retry_after=0.01), ["Ye", 0.01, "s."], [30, "Late."]])
+    with SyncLlmClient(fake) as client:
+        assert list(client.generate_stream("Hi").iter_text()) == ["Ye", "s."]
+        with pytest.raises(ProviderTimeoutError):
+            client.generate("Hi", timeout=0.05)
+
+
+@pytest.mark.parametrize("reply", [hanging, lambda: Reply(status=None, end="hang")], ids=["body", "headers"])
+def test_another_thread_may_close_a_stream_that_is_being_read(serve, loop_engine, reply):
+    server, backup = serve(reply(), echo), serve(echo)
+    with SyncLlmClient([CHAT.provider(server), CHAT.provider(backup)], engine=loop_engine) as client:
+        stream = client.generate_stream("Hi")
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(list, stream)
+            wait_until(lambda: server.requests)
+            stream.close()
+            assert "done" not in [event.type for event in reading.result(10)]
+        wait_until(lambda: server.open_connections == 0)
+        assert [(row.failures, row.in_flight) for row in client.health()] == [(0, 0), (0, 0)]
+        assert (client.generate("Again").content, backup.requests) == ("Again", [])
+
+
+def test_one_threads_timeout_never_reaches_another_call(serve):
+    """Deadlines fall about when the answers come, on connections that pass from thread to thread."""
+    server = serve(lambda request: replace(echo(request), delay=0.004))
+
+    def work(number):
+        chance = random.Random(number)
+        for turn in range(40):
+            with contextlib.suppress(ProviderTimeoutError):
+                hasty = client.generate(f"{number} {turn}", timeout=chance.uniform(0.002, 0.012))
+                assert hasty.content == f"{number} {turn}"
+            patient = client.generate(f"{number} {turn}!")
+            assert (patient.content, len(patient.attempts)) == (f"{number} {turn}!", 1)
+
+    with SyncLlmClient(CHAT.provider(server), retries=0, breaker=None, max_connections=3) as client:
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(work, range(6)))
+        assert client.health()[0].in_flight == 0
 
 
 @pytest.mark.parametrize("how", ["leave", "drop"])
@@ -226,3 +341,40 @@ def test_ctrl_c_closes_the_call(serve):
             print(client.health()[0].in_flight, client.generate("next").content)
     """
     assert run_script(script, server) == ["cancelled", "answered", "0", "next"]
+
+
+def test_a_child_cannot_read_or_close_its_parents_stream(serve):
+    server = serve(CHAT.stream([CHAT.delta("One "), 0.5, *CHAT.frames("two.")]))
+    script = """
+        import os, sys
+        stream = SyncLlmClient(OpenAIChat("m", base_url=URL), timeout=10).generate_stream("Hi")
+        next(stream)
+        if (child := os.fork()) == 0:
+            try:
+                next(stream)
+            except LlmError as error:
+                print("process" in str(error))
+            stream.close()
+            del stream
+            sys.exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        print(*stream.iter_text())
+    """
+    assert run_script(script, server) == ["True", "two."]
+
+
+def test_ctrl_c_in_a_queue_loses_no_slot(serve):
+    server = serve(hanging(), echo)
+    script = """
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        client = SyncLlmClient(OpenAIChat("m", base_url=URL, limits=Limits(concurrency=1)), timeout=10)
+        with client.generate_stream("Hi"):
+            threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+            try:
+                client.generate("queued")
+            except KeyboardInterrupt:
+                print("stopped")
+        print(client.generate("next").content)
+    """
+    assert run_script(script, server) == ["stopped", "next"]

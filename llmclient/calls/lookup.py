@@ -104,7 +104,7 @@ class LookupCall(Call, Generic[T]):
 
     def access(self, target: Target) -> Access:
         access = super().access(target)
-        return access if self.billed else access._replace(claim=replace(access.claim, purse=None))
+        return access if self.billed else replace(access, claim=replace(access.claim, purse=None))
 
 
 def request_for(

@@ -35,7 +35,7 @@ class _QueuedCall(Call):
     def access(self, target: Target) -> Access:
         access = super().access(target)
         meters = tuple(replace(m, limits=replace(m.limits, when_full="wait")) for m in access.claim.meters)
-        return access._replace(claim=replace(access.claim, meters=meters))
+        return replace(access, claim=replace(access.claim, meters=meters))
 
 
 async def generate_patiently(

@@ -60,7 +60,7 @@ class Call:
         tenant = self.tenant
         if tenant is None or uses_operator_keys(tenant, self.roster.untrusted):
             for target in targets:
-                self._keys[target] = target.key()
+                self._keys[target] = target.fixed_key or target.key()
         if tenant is not None and tenant.budget is not None and tenant.budget.usd is not None and self.billed:
             for target in targets:
                 if not target.has_price:

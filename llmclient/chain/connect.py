@@ -13,14 +13,15 @@ from llmclient.chain.gate import Ask, Deferred, Gate
 from llmclient.chain.lease import Lease
 from llmclient.chain.plan import Plan
 from llmclient.chain.watch import Observer, Watch
-from llmclient.core import runtime
 from llmclient.core.errors import BudgetExceededError, LlmError, ProviderError, UnsupportedError
 from llmclient.core.http import Engine
 from llmclient.core.response import NO_USAGE, Attempt, Outcome
+from llmclient.core.runtime import Expired, Runtime
 from llmclient.providers.refusals import amend
 from llmclient.providers.request import Request
 from llmclient.state.interface import Claim, Grant, Result, log
 from llmclient.targets.target import Target
+from llmclient.transport.on_loop import OnLoop
 from llmclient.transport.per_loop import PerLoop
 
 _ENDINGS = {"lost": "closed: another provider had content first", "cancelled": "closed by the caller"}
@@ -38,17 +39,19 @@ class Services(NamedTuple):
 
 
 class Connector:
-    _lanes = 0
     _deferred: tuple[tuple[Target, Attempt], ...] = ()
-    _decided = False  # A hedged race has its winner.
     _last_failure: Attempt | None = None
     _last_failed: Target | None = None
 
-    def __init__(self, services: Services, call: Call, targets: list[Target], watch: Watch | None) -> None:
+    def __init__(
+        self, services: Services, call: Call, targets: list[Target], watch: Watch | None, runtime: Runtime
+    ) -> None:
         self._watch = watch
-        self.runtime = runtime.current()
+        self._lanes = 0
+        self._decided = False  # A hedged race has its winner.
+        self.runtime = runtime
         self.began = self.runtime.now()
-        self.plan = Plan(targets, services.retries)
+        self.plan = Plan(targets, services.retries, targets[::-1])
         self._services = services
         self._call = call
         self._deadline: float = self.began + call.policy.get("total_timeout", math.inf) - call.spent
@@ -128,7 +131,9 @@ class Connector:
     async def _open(self, target: Target, last_resort: bool) -> Exchange | None:
         call, running, services = self._call, self.runtime, self._services
         engines = services.guarded_engines if call.roster.untrusted else services.engines
-        engine = engines.peek(running) or await engines.open(running)
+        engine = target.provider.engine or engines.peek(running) or await engines.open(running)
+        if running.blocks and not getattr(engine, "serves_threads", False):
+            engine = OnLoop(engine)
         if (share := target.share) is not None:
             share.queued.add(self)
         try:
@@ -154,12 +159,15 @@ class Connector:
             if ask.quote is not None and grant.allowance < ask.quote.most:
                 translation = call.translate(target, grant.allowance)
             lease = Lease(services.gate, grant, ask.quote)
-            exchange = Exchange(running, lease, call, target, access, translation, self._deadline)
+            exchange = Exchange(running, lease, call, target, access, translation, deadlines, self._deadline)
         except BaseException:
             services.gate.leave(grant, Result("neutral", 0))
             raise
         try:
-            self._announce(target, last_resort)
+            if target.share is not None:
+                target.share.use()
+            if self._deferred or self._last_failure is not None:
+                self._announce(target, last_resort)
             await exchange.open(engine)
         except BaseException:
             self._give_up(exchange)
@@ -173,7 +181,7 @@ class Connector:
         """A queue keeps to the call's deadline by itself, but a shared state that hangs does not."""
         watchdog = self.runtime.watchdog()
         watchdog.deadline = self._deadline + 0.05
-        with contextlib.suppress(runtime.Expired), watchdog:
+        with contextlib.suppress(Expired), watchdog:
             return await entry
         raise out_of_time(self._call)
 
@@ -207,8 +215,6 @@ class Connector:
             self._deferred = ()
         if target is None:
             return
-        if target.share is not None:
-            target.share.use()
         if (failure := self._last_failure) is not None and self._last_failed is not target:
             # Not the error's text, in which a provider may quote the prompt.
             status = getattr(failure.error, "status", None)

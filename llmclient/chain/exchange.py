@@ -1,16 +1,18 @@
 """One attempt: it owns the connection, the timer and the lease until it is closed."""
 
 import contextlib
+import inspect
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from llmclient.chain.call import Call
 from llmclient.chain.lease import Lease
 from llmclient.core import codec
 from llmclient.core.errors import LlmError, ProviderError, ProviderTimeoutError
-from llmclient.core.http import Authorizer, Engine, Headers, HttpReply, HttpRequest
+from llmclient.core.http import Authorizer, Engine, Headers, HttpRequest
 from llmclient.core.prices import Bill
-from llmclient.core.response import Attempt, Outcome
+from llmclient.core.response import Attempt, Outcome, Response
 from llmclient.core.runtime import Expired, Runtime
 from llmclient.core.secrets import scrub, secrets_in
 from llmclient.providers import hints
@@ -19,6 +21,7 @@ from llmclient.providers.quirks import DEFAULTS
 from llmclient.providers.request import Request
 from llmclient.providers.translation import Translation
 from llmclient.targets.access import Access
+from llmclient.targets.deadlines import Deadlines
 from llmclient.targets.keys import ask_for_key
 from llmclient.targets.target import Target
 from llmclient.wire.lines import MAX_FRAME, too_large
@@ -28,22 +31,12 @@ _ERROR_SECONDS = 2.0  # For an error's body. Its status is enough to go on.
 _TAIL_SECONDS = 0.1  # For the end of a body after its closing event, so that the connection can be reused.
 _MESSAGE_LENGTH = 2000
 _WAITS = ("no content within {:g} s", "no more content for {:g} s", "no whole answer within {:g} s")
+_NO_HEADERS: Mapping[str, str] = {}
 _NO_DRAFT = Draft(Request([], False, DEFAULTS, ""))  # Until a reply comes. Nothing is ever added to it.
 
 
 class Exchange:
     """A provider's failure is not raised from here. It is kept in `failure`, behind any earlier events."""
-
-    failure: ProviderError | None = None
-    over = False  # The answer is whole, or `failure` is set.
-    started = False  # Content has come.
-    _reply: HttpReply | None = None
-    _request: HttpRequest | None = None
-    _raw_headers: Mapping[str, str] = {}
-    at_end = False  # Of the body.
-    _own_fault = False
-    _released = False
-    _quiet_bytes = 0
 
     def __init__(
         self,
@@ -53,20 +46,30 @@ class Exchange:
         target: Target,
         access: Access,
         translation: Translation,
+        deadlines: Deadlines,
         call_deadline: float,
     ) -> None:
+        self.failure: ProviderError | None = None
+        self.started = False  # Content has come.
+        self.over = False  # The answer is whole, or `failure` is set.
+        self.at_end = False  # Of the body.
+        self._reply: Any = None  # An HttpReply, once it has come.
+        self._request: HttpRequest | None = None
+        self._own_fault = self._released = False
+        self._held_bytes = 0
+        self._raw_headers: Mapping[str, str] = _NO_HEADERS
         self.target = target
         self.request = translation.request
         self._translation = translation
         self._lease, self._call, self._access = lease, call, access
         self.draft = _NO_DRAFT
         self._secrets = target.secrets
-        self._deadlines = call.deadlines(target)
-        self._waits = self._deadlines.waits(call.live, call.wire_stream)
+        self._connect_timeout = deadlines.connect
+        self._waits = deadlines.waits(call.live, call.wire_stream)
         # What is left of two of those waits. They run only while we read, so a slow consumer costs nothing.
         self._patience, self._idle, self._budget = self._waits
         self._call_deadline = call_deadline
-        self._now = runtime.now
+        self._runtime, self._now = runtime, runtime.now
         self._watchdog = runtime.watchdog()
         self._began = self._now()
         target.in_flight.add(self)
@@ -80,11 +83,13 @@ class Exchange:
             with self._watchdog:
                 key = self._access.key
                 if isinstance(key, Authorizer):
-                    await key.authorize(request := self._prepare(None))
+                    await self._runtime.hand_over(key.authorize(request := self._prepare(None)))
                     self._secrets += secrets_in(request.headers)
                 else:
-                    request = self._prepare(await ask_for_key(key) if callable(key) else key)
-                reply = self._reply = await (self.target.provider.engine or engine).send(request)
+                    if callable(key):
+                        key = await ask_for_key(key, self._runtime, self._access.paid_by == "tenant")
+                    request = self._prepare(key)
+                reply = self._reply = await engine.send(request)
         except Expired:
             return self._fail(self._timeout())
         except ProviderError as error:
@@ -106,49 +111,49 @@ class Exchange:
 
     async def read(self) -> None:
         """Read and decode until there is content, an event or an end."""
-        reply, watchdog, decoder, draft = self._reply, self._watchdog, self._decoder, self.draft
-        assert reply is not None
+        watchdog, draft = self._watchdog, self.draft
         began = now = self._now()
-        watchdog.deadline = min(began + self._patience, began + self._budget, self._call_deadline)
-        broken, size = True, 0
+        deadline = began + (self._patience if self._patience < self._budget else self._budget)
+        watchdog.deadline = deadline = deadline if deadline < self._call_deadline else self._call_deadline
         try:
             with watchdog:
-                while now < watchdog.deadline:
-                    broken = True
-                    chunk = await reply.read()
-                    broken = False
-                    decoder.feed(chunk)
-                    now, size = self._now(), size + len(chunk)
-                    if draft.progressed or draft.events or decoder.ended:
+                while now < deadline:  # Bytes that never stop coming give the timer no turn.
+                    chunk = await self._reply.read()
+                    try:
+                        self._decoder.feed(chunk)
+                    except ProviderError as error:
+                        return self._fail(error)
+                    now = self._now()
+                    if draft.progressed or self._has_news(chunk):
                         break
                 else:
                     raise Expired
         except Expired:
             return self._broke(self._timeout())
         except ProviderError as error:
-            return self._broke(error) if broken else self._fail(error)
-        spent = now - began
-        self._budget -= spent
+            return self._broke(error)
+        self._budget -= now - began
         if draft.progressed:
-            draft.progressed, self.started, self._patience = False, True, self._idle
+            draft.progressed = False
+            self.started = True
+            self._patience = self._idle
         else:
-            self._patience -= spent
-            self._quiet_bytes += size
-            if self._quiet_bytes > MAX_FRAME and not draft.has_content:  # A gateway's events, held back.
-                return self._fail(too_large())
+            self._patience -= now - began
         if self._decoder.ended:
             self.over, self.at_end = True, not chunk
 
     async def drain(self) -> None:
         await self._read_rest(_TAIL_SECONDS)
 
-    async def wait_for(self, verdict: Awaitable[bool]) -> bool:
-        """Await the caller's test of a whole answer. It may call this provider, so the slot goes first."""
+    async def passes(self, accept: Callable[[Response[Any]], Any], response: Response[Any]) -> bool:
+        """Run the caller's test of a whole answer. It may call this provider, so the slot goes first."""
         self._release(self._record("answered", None))
+        if not inspect.isawaitable(verdict := accept(response)):
+            return bool(verdict)
         self._watchdog.deadline = self._call_deadline
         try:
             with self._watchdog:
-                return await verdict
+                return bool(await self._runtime.hand_over(verdict))
         except Expired:
             self._fail(out_of_time(self._call))
         return False
@@ -159,6 +164,14 @@ class Exchange:
         if not self._released:
             self._release(attempt)
         return attempt
+
+    def _has_news(self, chunk: bytes) -> bool:
+        """For a chunk that brought no content."""
+        if self.draft.events and not self.draft.has_content:  # A gateway's events, which are held back.
+            self._held_bytes += len(chunk)
+            if self._held_bytes > MAX_FRAME:
+                raise too_large()
+        return bool(self.draft.events) or self._decoder.ended
 
     def _record(self, outcome: Outcome, error: LlmError | None) -> Attempt:
         target, access = self.target, self._access
@@ -176,27 +189,21 @@ class Exchange:
 
     def _release(self, attempt: Attempt) -> None:
         self._released = True
+        if self._reply is not None:  # First, so that whoever is let in next finds the connection idle.
+            self._reply.close()
         self.target.in_flight.discard(self)
         neutral = self._own_fault or not self._call.judged
-        self._lease.settle(attempt, self.draft, self._was_turned_away(), neutral)
-        if self._reply is not None:
-            self._reply.close()
+        self._lease.settle(attempt, self.draft, not self.started and self._was_turned_away(), neutral)
 
     def _was_turned_away(self) -> bool:
-        """The provider did no work: it was not reached, or it failed before any content."""
+        """With no content, the provider did no work if it was not reached or if it failed."""
         if self._request is None or not (self._request.connected or self._reply is not None):
             return True
-        return (
-            self.failure is not None
-            and not self.started
-            and not isinstance(self.failure, ProviderTimeoutError)
-        )
+        return self.failure is not None and not isinstance(self.failure, ProviderTimeoutError)
 
-    @property
     def headers(self) -> Headers:
         return Headers(self._raw_headers, self._secrets)
 
-    @property
     def request_id(self) -> str | None:
         found = hints.request_id(self._raw_headers) or self.draft.request_id
         return found and scrub(found, self._secrets)
@@ -208,11 +215,12 @@ class Exchange:
         if "headers" in self._call.options:
             self._secrets += secrets_in(headers)
         sent = self._translation
-        self._request = HttpRequest(sent.method, sent.url, headers, sent.body, self._deadlines.connect)
+        self._request = HttpRequest(
+            sent.method, sent.url, headers, sent.body, self._connect_timeout, self._runtime
+        )
         return self._request
 
     async def _read_rest(self, seconds: float) -> bytes:
-        assert self._reply is not None
         body = bytearray()
         self._watchdog.deadline = min(self._now() + seconds, self._watchdog.deadline)
         with contextlib.suppress(Expired, LlmError), self._watchdog:
@@ -253,7 +261,7 @@ class Exchange:
         error.args = (message,)
         error.provider = self.target.name
         error.code = error.code and scrub(error.code, self._secrets)
-        error.request_id = self.request_id or (error.request_id and scrub(error.request_id, self._secrets))
+        error.request_id = self.request_id() or (error.request_id and scrub(error.request_id, self._secrets))
         # Both could lead to the request's headers, or to a reply that echoes them.
         error.__context__ = error.__traceback__ = None
         self.failure, self.over = error, True

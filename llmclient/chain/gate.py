@@ -1,13 +1,15 @@
 """The gate: every attempt gets a lease here, or a reason why not."""
 
 import contextlib
-from typing import NamedTuple
+from collections.abc import Awaitable
+
+import msgspec
 
 from llmclient.chain.plan import LONGEST_WAIT
 from llmclient.core import errors
-from llmclient.core.runtime import Expired, Runtime
+from llmclient.core.runtime import Expired, Runtime, current
+from llmclient.core.waiter import Waiter
 from llmclient.state.interface import NANOS, Claim, Grant, Quote, Refusal, Result, State
-from llmclient.state.waiting import Waiter
 
 _LIMIT_NAMES = {
     "concurrency": "its concurrency limit is reached",
@@ -31,7 +33,7 @@ class Deferred(Exception):
         self.reason = reason
 
 
-class Ask(NamedTuple):
+class Ask(msgspec.Struct, frozen=True):
     claim: Claim
     tokens: int
     quote: Quote | None
@@ -51,28 +53,38 @@ class Gate:
         """Queue for at most `patience` seconds. Raises `Deferred`, or why it cannot be sent."""
         claim, lines, verdict = ask.claim, self._lines, None
         # Nobody jumps a queue.
-        if not lines or not (claim.line in lines or (claim.line, claim.tenant) in lines):
+        if not lines.open or not (claim.line in lines.open or (claim.line, claim.tenant) in lines.open):
             try:
-                verdict = await self._take(ask)
+                taking = self._take(ask)
+                verdict = await (runtime.hand_over(taking, self._undo) if lines.remote else taking)
             finally:
-                if lines and not isinstance(verdict, Grant):  # Someone may wait for the connection it held.
+                if lines.open and not isinstance(
+                    verdict, Grant
+                ):  # Someone may wait for the connection it held.
                     lines.wake(claim.line)
         if verdict is None or (isinstance(verdict, Refusal) and _queues(ask, verdict, patience)):
-            verdict = await self._queue(runtime, ask, patience, verdict)
+            verdict = await runtime.hand_over(self._queue(ask, patience, verdict), self._undo)
         if isinstance(verdict, Grant):
             return verdict
         raise _objection(ask, verdict, patience)
 
     def leave(self, grant: Grant, result: Result) -> None:
         self.state.settle(grant, result)
-        if self._lines:
+        if self._lines.open:
             self._lines.wake(grant.claim.line)
             if grant.claim.tenant is not None:
                 self._lines.wake((None, grant.claim.tenant))
 
-    async def _take(self, ask: Ask) -> Grant | Refusal:
+    def _undo(self, verdict: Grant | Refusal) -> None:
+        if isinstance(verdict, Grant):
+            self.leave(verdict, Result("neutral", 0))
+
+    def _take(self, ask: Ask) -> Awaitable[Grant | Refusal]:
         if ask.claim.tenant is None:
-            return await self.state.take(ask.claim, ask.tokens, ask.quote, ask.last_resort)
+            return self.state.take(ask.claim, ask.tokens, ask.quote, ask.last_resort)
+        return self._take_for_tenant(ask)
+
+    async def _take_for_tenant(self, ask: Ask) -> Grant | Refusal:
         # Tenants wait for a connection here, by turns: in the engine's queue one could crowd out the rest.
         if len(ask.in_flight) >= self._max_connections:
             return _NO_CONNECTION
@@ -82,9 +94,8 @@ class Gate:
         finally:
             ask.in_flight.discard(held)
 
-    async def _queue(
-        self, runtime: Runtime, ask: Ask, patience: float, verdict: Grant | Refusal | None
-    ) -> Grant | Refusal:
+    async def _queue(self, ask: Ask, patience: float, verdict: Grant | Refusal | None) -> Grant | Refusal:
+        runtime = current()
         claim, lines, deadline = ask.claim, self._lines, runtime.now() + patience
         waiter = Waiter(runtime, deadline)
 

@@ -1,5 +1,6 @@
 """An attempt's lease, and what its end says of the provider's health and of what was used."""
 
+import msgspec
 from msgspec.structs import replace
 
 from llmclient.chain import estimates
@@ -23,13 +24,10 @@ _CREDENTIAL_FAULTS = (
 _ENDPOINT_FAULTS = (errors.UnavailableError, errors.ProviderTimeoutError, errors.InvalidResponseError)
 
 
-class Lease:
-    __slots__ = ("_gate", "_grant", "_quote")
-
-    def __init__(self, gate: Gate, grant: Grant, quote: Quote | None) -> None:
-        self._gate = gate
-        self._grant = grant
-        self._quote = quote
+class Lease(msgspec.Struct, frozen=True):
+    _gate: Gate
+    _grant: Grant
+    _quote: Quote | None
 
     def pause(self, seconds: float) -> None:
         self._gate.state.pause(self._grant.claim, seconds)
@@ -69,7 +67,7 @@ def _hold(error: errors.ProviderError) -> float | None:
 def _judge(error: errors.LlmError | None, tokens: int | None, charge: Charge, neutral: bool) -> Result:
     if not neutral or isinstance(error, errors.RateLimitError):
         if error is None or isinstance(error, _ANSWERS):
-            return Result("healthy", tokens, charge=charge)
+            return Result("healthy", tokens, False, None, charge)
         if isinstance(error, _CREDENTIAL_FAULTS):
             return Result("credential", tokens, isinstance(error, errors.BillingError), _hold(error), charge)
         if isinstance(error, _ENDPOINT_FAULTS) and error.code != errors.BAD_ANSWER:

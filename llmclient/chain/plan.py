@@ -3,6 +3,8 @@
 import math
 import random
 
+import msgspec
+
 from llmclient.core.errors import AllProvidersFailedError, LlmError, OutputValidationError, ProviderError
 from llmclient.core.response import Attempt
 from llmclient.targets.target import Target
@@ -10,18 +12,15 @@ from llmclient.targets.target import Target
 LONGEST_WAIT = 60.0  # A provider that asks for more is given up on, for this call.
 
 
-class Plan:
-    __slots__ = ("_back", "_errors", "_front", "_ready", "_retried", "_retries", "_targets", "attempts")
-
-    def __init__(self, targets: list[Target], retries: int) -> None:
-        self.attempts: list[Attempt] = []
-        self._targets = targets
-        self._retries = retries
-        self._retried: tuple[Target, ...] = ()  # A target is here once for each retry that it has had.
-        self._front = targets[::-1]  # The next is last.
-        self._back: tuple[Target, ...] = ()
-        self._errors: dict[Target, LlmError] = {}
-        self._ready: dict[Target, float | None] = {}  # Those worth another round, and when they said so.
+class Plan(msgspec.Struct):
+    _targets: list[Target]
+    _retries: int
+    _front: list[Target]  # The next is last.
+    attempts: list[Attempt] = []
+    _retried: tuple[Target, ...] = ()  # A target is here once for each retry that it has had.
+    _back: tuple[Target, ...] = ()
+    _errors: dict[Target, LlmError] = {}
+    _ready: dict[Target, float | None] = {}  # Those worth another round, and when they said so.
 
     def next(self, last_resort: bool) -> tuple[Target, bool] | None:
         """The next target of this round, and whether it comes from the back of the chain."""

@@ -1,6 +1,5 @@
 """Advancing a call: read on and, after a failure, raise, restart, continue or move on unseen."""
 
-import inspect
 from collections.abc import Awaitable
 from typing import Any
 
@@ -25,7 +24,7 @@ from llmclient.core.errors import (
 from llmclient.core.events import DoneEvent, Event, RestartEvent
 from llmclient.core.http import Headers
 from llmclient.core.messages import ChatMessage, Text
-from llmclient.core.output import Mismatch
+from llmclient.core.output import Mismatch, Output
 from llmclient.core.response import NO_USAGE, Note, Response
 from llmclient.providers.refusals import lasting
 from llmclient.providers.shared.turns import as_content
@@ -41,19 +40,20 @@ _CONTINUED = Note("continued", "the answer was interrupted, and the next attempt
 class Run:
     """One call, whole or streamed. No cancel scope or task is open between two `advance` calls."""
 
-    response: Response[Any] | None = None
-    closed = False
-    _connector: Connector | None = None
-    _exchange: Exchange | None = None
-    _watch: Watch | None = None
-    _shown = False  # The caller has been given this attempt's content.
     _so_far: Response[Any] = _NOTHING  # What the caller holds from attempts that are closed.
     _restart: LlmError | None = None  # Owed to the caller before the next content.
     _said = ""  # The text that this attempt continues.
 
     def __init__(self, services: Services, call: Call, targets: list[Target] | None = None) -> None:
+        self.response: Response[Any] | None = None
+        self.closed = False
+        self.caller: runtime.Runtime | None = None  # Set before the first step, unless a loop takes them.
+        self._connector: Connector | None = None
+        self._exchange: Exchange | None = None
+        self._watch: Watch | None = None
+        self._shown = False  # The caller has been given this attempt's content.
         self._services = services
-        self._call = call
+        self.call = call
         self._targets = targets
         self._prompt = call.messages
         self.on_interrupt: OnInterrupt = call.policy.get("on_interrupt", "raise")
@@ -72,7 +72,7 @@ class Run:
                 draft = exchange.draft
                 if self.closed:
                     break
-                if not self._call.live:
+                if not self.call.live:
                     draft.events.clear()
                 elif draft.events and draft.has_content:  # Until then, a gateway's own events are held back.
                     events, draft.events = draft.events, []
@@ -100,6 +100,10 @@ class Run:
             watch.end(self.response or error)
         return exchange is not None
 
+    async def aclose(self) -> None:
+        if self.close() and self._connector is not None:
+            await self._connector.runtime.sleep(0)  # The loop closes the socket on its next turn.
+
     def abandon(self) -> None:
         """As `close`, from the garbage collector, which may interrupt any code in any thread."""
         if self._exchange is not None and self._connector is not None:
@@ -112,10 +116,11 @@ class Run:
         return self._build(self._exchange, withheld, whole=False)
 
     def _connect(self) -> Awaitable[Exchange]:
-        services, call = self._services, self._call
+        services, call = self._services, self.call
         if services.observer is not None:
             self._watch = services.observer(call)
-        self._connector = Connector(services, call, self._targets or call.roster.order(), self._watch)
+        targets, running = self._targets or call.roster.order(), self.caller or runtime.current()
+        self._connector = Connector(services, call, targets, self._watch, running)
         return self._connector.connect()
 
     async def _reconnect(self) -> Exchange:
@@ -142,14 +147,15 @@ class Run:
         if error is None:
             if not exchange.at_end:
                 await exchange.drain()
-            response, error = self._validate(exchange, self._build(exchange, None, whole=True))
-            if error is None and (accept := self._call.policy.get("accept")) is not None:
-                verdict = accept(response)
-                if not (await exchange.wait_for(verdict) if inspect.isawaitable(verdict) else verdict):
-                    message = "the answer failed the caller's accept test"
-                    error = exchange.failure or RejectedResponseError(
-                        message, response=response, provider=response.provider
-                    )
+            response = self._build(exchange, None, whole=True)
+            if self.call.output is not None and response.finish_reason != "tool_calls":
+                response, error = _validate(self.call.output, response, exchange.request.wrapped)
+            accept = self.call.policy.get("accept")
+            if error is None and accept is not None and not await exchange.passes(accept, response):
+                message = "the answer failed the caller's accept test"
+                error = exchange.failure or RejectedResponseError(
+                    message, response=response, provider=response.provider
+                )
             if self.closed:
                 return []
             if error is None:
@@ -160,9 +166,9 @@ class Run:
     def _answer(self, connector: Connector, exchange: Exchange, response: Response[Any]) -> list[Event]:
         self._exchange, self.closed = None, True
         attempt = connector.close(exchange, "answered")
-        learnt = self._call.amended.get(exchange.target)
+        learnt = self.call.amended.get(exchange.target)
         # What a tenant's own account refuses must not change the calls of the others.
-        if learnt is not None and (attempt.paid_by == "operator" or self._call.roster.untrusted):
+        if learnt is not None and (attempt.paid_by == "operator" or self.call.roster.untrusted):
             exchange.target.quirks = lasting(learnt, exchange.target.quirks)
         self.response = replace(response, attempts=tuple(connector.plan.attempts))
         events = self._commit([*exchange.draft.events, DoneEvent(self.response)])
@@ -170,22 +176,9 @@ class Run:
             self.close()
         return events
 
-    def _validate(self, exchange: Exchange, response: Response[Any]) -> tuple[Response[Any], LlmError | None]:
-        output = self._call.output
-        if output is None or response.finish_reason == "tool_calls":
-            return response, None
-        try:
-            if response.finish_reason in ("length", "content_filter"):
-                raise Mismatch(
-                    ((), "it was cut short" if response.finish_reason == "length" else "it was refused")
-                )
-            return replace(response, output=output.validate(response.content, exchange.request.wrapped)), None
-        except Mismatch as mismatch:
-            return response, OutputValidationError(response, mismatch.lines)
-
     def _recover(self, connector: Connector, exchange: Exchange, error: LlmError) -> None:
         """Close a failed attempt, and raise unless the call goes on."""
-        call, draft, shown = self._call, exchange.draft, self._shown
+        call, draft, shown = self.call, exchange.draft, self._shown
         self._so_far = self.partial()
         self._exchange, self._shown = None, False
         connector.fail(exchange, error)
@@ -202,8 +195,8 @@ class Run:
             self._ask_again(connector, exchange.target, error)
 
     def _ask_again(self, connector: Connector, target: Target, error: OutputValidationError) -> None:
-        turns = self._call.corrections.setdefault(target, [])
-        spare = len(turns) // 2 < self._call.policy.get("output_retries", 1)
+        turns = self.call.corrections.setdefault(target, [])
+        spare = len(turns) // 2 < self.call.policy.get("output_retries", 1)
         if spare and error.response.finish_reason not in ("length", "content_filter"):
             turns += ask_to_correct(error.response.message, error.errors)
             connector.plan.again(target)
@@ -220,7 +213,7 @@ class Run:
         connector = self._connector
         assert connector is not None
         draft, notes = exchange.draft, tuple(exchange.request.notes)
-        message, headers = draft.message(), exchange.headers
+        message, headers = draft.message(), exchange.headers()
         if withheld is not None:
             message = withheld.take_from(message)
         names = exchange.target.quirks["context_headers"]
@@ -239,8 +232,21 @@ class Run:
             draft.usage,
             tuple(connector.plan.attempts),
             notes,
-            exchange.request_id,
+            exchange.request_id(),
             headers,
             None,
-            read_session(headers, names, self._call.tenant) if names else None,
+            read_session(headers, names, self.call.tenant) if names else None,
         )
+
+
+def _validate(
+    output: Output, response: Response[Any], wrapped: bool
+) -> tuple[Response[Any], LlmError | None]:
+    try:
+        if response.finish_reason in ("length", "content_filter"):
+            raise Mismatch(
+                ((), "it was cut short" if response.finish_reason == "length" else "it was refused")
+            )
+        return replace(response, output=output.validate(response.message.text, wrapped)), None
+    except Mismatch as mismatch:
+        return response, OutputValidationError(response, mismatch.lines)

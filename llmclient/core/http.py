@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from llmclient.core.runtime import Runtime
 from llmclient.core.secrets import mask_url, scrub
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -21,6 +22,7 @@ class HttpRequest(msgspec.Struct, gc=False):
     headers: dict[str, str]
     body: bytes
     connect_timeout: float
+    runtime: Runtime  # For the built-in engines.
     connected: bool = False
     queued: bool = False  # It had to wait for the engine's other requests.
 

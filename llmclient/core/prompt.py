@@ -75,7 +75,8 @@ def _check(message: ChatMessage) -> None:
 def read_prompt(prompt: Prompt) -> list[ChatMessage]:
     """As `to_messages`, for a prompt that is about to be sent: it must ask something."""
     messages = to_messages(prompt)
-    for index in range(len(messages) - 1, -1, -1):
+    index = len(messages)
+    while (index := index - 1) >= 0:
         message = messages[index]
         if not _is_empty(message):
             return messages

@@ -27,7 +27,8 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     @property
     def total_tokens(self) -> int | None:
         """Input and output together, or None if neither was reported."""
-        return add_counts(self.input_tokens, self.output_tokens)
+        sent, made = self.input_tokens, self.output_tokens
+        return made if sent is None else sent + (made or 0)
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(add_counts, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))

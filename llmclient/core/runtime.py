@@ -1,4 +1,4 @@
-"""The little that differs between asyncio and trio."""
+"""The little that differs between asyncio, trio and a thread that blocks."""
 
 import asyncio
 import contextlib
@@ -8,10 +8,13 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from types import TracebackType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
+from llmclient.core.timer import Timer
+
+T = TypeVar("T")
 Work: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
 
 
@@ -32,13 +35,19 @@ class Watchdog(Protocol):
 
 
 class Runtime(Protocol):
-    """The running event loop."""
+    """What runs a call: an event loop, or a thread that blocks and has a loop behind it."""
 
     loop: Any  # Identifies it.
     is_asyncio: bool
+    blocks: bool  # The call cannot suspend, so it must `hand_over` whatever would.
+    deadline: float  # Where it blocks, that of the watchdog that it is inside.
+    cut_connection: Callable[[Exception], None] | None  # Where it blocks, this wakes it from its socket.
     now: Callable[[], float]
 
     def watchdog(self) -> Watchdog: ...
+
+    def hand_over(self, work: Awaitable[T], undo: Callable[[T], object] | None = None) -> Awaitable[T]:
+        """Have the loop await `work`. `undo` is given a result that came too late to be returned."""
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -47,6 +56,10 @@ class Runtime(Protocol):
 
     def spawn(self, work: Work) -> None:
         """Start a short task that no caller's cancellation reaches. It must not raise."""
+
+
+class LoopRuntime(Runtime, Protocol):
+    """A running event loop."""
 
     def start(self, work: Work, ended: Callable[[], object]) -> Callable[[], object]:
         """Start a task outside every cancel scope, and give the function that cancels it.
@@ -64,10 +77,14 @@ class _Latest(threading.local):
 _latest = _Latest()
 
 
-def current() -> Runtime:
+def current() -> LoopRuntime:
     trio = sys.modules.get("trio")
     if trio is not None and trio.lowlevel.in_trio_task():
         return _Trio(trio)
+    return current_asyncio()
+
+
+def current_asyncio() -> "_Asyncio":
     loop = asyncio.get_running_loop()
     running = _latest.runtime()
     if running is None or running.loop is not loop:
@@ -88,42 +105,28 @@ def call_later_on(runtime: Runtime, function: Callable[[], object]) -> None:
 _spawned: set["asyncio.Task[object]"] = set()  # asyncio holds tasks only weakly.
 
 
-class _Asyncio:
-    """One timer serves all the watchdogs of a loop, and is set again only when it fires or must fire sooner.
+class _Loop:
+    """A runtime whose calls are tasks of its own loop."""
 
-    A timer for each read would double the cost of a token, and one for each call adds a twentieth to a call.
-    """
+    blocks = False
+    deadline = math.inf
+    cut_connection: Callable[[Exception], None] | None = None
 
+    def hand_over(self, work: Awaitable[T], undo: Callable[[T], object] | None = None) -> Awaitable[T]:
+        return work
+
+
+class _Asyncio(_Loop):
     is_asyncio = True
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         own_clock = type(loop).time is not asyncio.BaseEventLoop.time or "time" in vars(loop)
         self.now: Callable[[], float] = loop.time if own_clock else time.monotonic
-        self.waiting: set[_AsyncioWatchdog] = set()
-        self.set_for = math.inf
-        self._timer: asyncio.TimerHandle | None = None
+        self.timer = Timer(loop, self.now, self)
 
     def watchdog(self) -> Watchdog:
-        return _AsyncioWatchdog(self)
-
-    def set_timer(self, when: float) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self.set_for = when
-        # In an empty context, so that it keeps no caller's variables alive.
-        self._timer = self.loop.call_at(when, self._fire, context=contextvars.Context())
-
-    def _fire(self) -> None:
-        now = max(self.now(), self.set_for)
-        self._timer, self.set_for = None, math.inf
-        for watchdog in [watchdog for watchdog in self.waiting if watchdog.deadline <= now]:
-            self.waiting.remove(watchdog)
-            watchdog.task.cancel()
-        soonest = min([watchdog.deadline for watchdog in self.waiting], default=math.inf)
-        if soonest < math.inf:
-            # The more there are, the less often they are looked through: 5 ms late for each thousand.
-            self.set_timer(max(soonest, now + 5e-6 * len(self.waiting)))
+        return _AsyncioWatchdog(self.timer)
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -146,32 +149,35 @@ class _Asyncio:
 
 
 class _AsyncioWatchdog:
-    __slots__ = ("_cancelling", "_runtime", "deadline", "task")
+    __slots__ = ("_cancelling", "_task", "_timer", "deadline")
 
-    def __init__(self, runtime: _Asyncio) -> None:
+    def __init__(self, timer: Timer) -> None:
         self.deadline = math.inf
-        self._runtime = runtime
+        self._timer = timer
 
     def __enter__(self) -> None:
-        runtime = self._runtime
-        task: Any = asyncio.current_task(runtime.loop)
-        self.task, self._cancelling = task, task.cancelling()
-        runtime.waiting.add(self)
-        if self.deadline < runtime.set_for:
-            runtime.set_timer(self.deadline)
+        timer = self._timer
+        task: Any = asyncio.current_task(timer.loop)
+        self._task, self._cancelling = task, task.cancelling()
+        timer.waiting.add(self)
+        if self.deadline < timer.set_for:
+            timer.set(self.deadline)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        task, self.task = self.task, None
-        if self in self._runtime.waiting:
-            self._runtime.waiting.remove(self)
+        task, self._task = self._task, None
+        if self in self._timer.waiting:
+            self._timer.waiting.remove(self)
         # The timer took it out. If someone else cancelled the task too, their cancellation goes on.
         elif task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
             raise Expired
 
+    def expire(self, now: float) -> None:
+        self._task.cancel()
 
-class _Trio:
+
+class _Trio(_Loop):
     is_asyncio = False
 
     def __init__(self, trio: Any) -> None:

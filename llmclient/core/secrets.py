@@ -1,7 +1,7 @@
 """Keeping keys out of what people read."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeAlias
 from urllib.parse import quote, unquote
 
@@ -32,9 +32,10 @@ def mask_url(url: str) -> str:
     return _QUERY_PAIR.sub(lambda pair: f"{pair[1]}={MASK}" if _SECRET_NAME.search(pair[1]) else pair[0], url)
 
 
-def scrub(text: str, secrets: Iterable[str]) -> str:
+def scrub(text: str, secrets: Sequence[str]) -> str:
     """Mask each secret, as it is and as a URL or JSON would spell it."""
-    for secret in sorted(secrets, key=len, reverse=True):  # One may be the start of another.
+    # One may be the start of another.
+    for secret in sorted(secrets, key=len, reverse=True) if len(secrets) > 1 else secrets:
         if len(secret) < 6:
             # A dummy key such as "x" must not eat the letters of every word.
             text = re.sub(rf"\b{re.escape(secret)}\b", MASK, text) if secret in text else text

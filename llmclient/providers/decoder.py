@@ -35,14 +35,14 @@ class Decoder:
     A whole body goes to `on_body`, which by default reads it as a stream of one event.
     """
 
-    ended = False  # Nothing more is needed from the connection.
-    _framer: Framer | None = None
     _head = b""
-    _whole = False
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.draft = Draft(request)
+        self.ended = False  # Nothing more is needed from the connection.
+        self._framer: Any = None  # A Framer, once the first bytes have chosen one.
+        self._whole = False
 
     def on_event(self, name: bytes, data: bytes) -> None:
         """Read one frame of a stream. `name` is empty where the framing has none."""
@@ -61,22 +61,23 @@ class Decoder:
 
     def framer(self, head: bytes) -> Framer:
         """Choose the framing from the first bytes: gateways mislabel bodies, and some ignore `stream`."""
-        return WholeBody() if head[:1] in b"{[" else ServerSentEvents()
+        return WholeBody() if head[0] in b"{[" else ServerSentEvents()
 
     def feed(self, chunk: bytes) -> None:
         """Read the next bytes, or the end if there are none. Raises only `ProviderError`."""
         try:
-            framer = self._framer
-            if framer is None:
-                return self._begin(chunk)
-            on_event, draft = self._on_whole if self._whole else self.on_event, self.draft
-            for name, data in framer.feed(chunk):
+            if self._framer is None and not (chunk := self._begin(chunk)):
+                return
+            for name, data in self._framer.feed(chunk):
                 try:
-                    on_event(name, data)
+                    if self._whole:
+                        self._on_whole(data)
+                    else:
+                        self.on_event(name, data)
                 except codec.MALFORMED:
                     if not self._is_filler(data):
                         raise
-                if draft.finish_reason is not None:
+                if self.draft.finish_reason is not None:
                     self.ended = True
                     return
             if not chunk and not self.salvage():
@@ -95,22 +96,23 @@ class Decoder:
         self.ended = self.draft.finish_reason is not None
         return self.ended
 
-    def _begin(self, chunk: bytes) -> None:
+    def _begin(self, chunk: bytes) -> bytes:
+        """Choose the framing, and give all the bytes so far. With too few to tell by, hold them."""
         head = (self._head + chunk).removeprefix(_BOM).lstrip()
         if not chunk:
             raise malformed("the reply is empty", "truncated")
         if _BOM.startswith(head):
             self._head = head
-            return
+            return b""
         if head[0] == 60:
             raise malformed("the reply is an HTML or XML page, not an answer")
         self._framer = self.framer(head)
         self._whole = type(self._framer) is WholeBody
-        self.feed(head)
+        return head
 
-    def _on_whole(self, name: bytes, data: bytes) -> None:
+    def _on_whole(self, data: bytes) -> None:
         self.on_body(data)
-        if not self.salvage():
+        if self.draft.finish_reason is None and not self.salvage():
             raise malformed("the reply holds no answer", "no_answer")
 
     def _is_filler(self, data: bytes) -> bool:

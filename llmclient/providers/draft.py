@@ -4,6 +4,7 @@ import re
 from collections import deque
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from llmclient.core import codec
@@ -11,46 +12,46 @@ from llmclient.core.errors import InvalidResponseError
 from llmclient.core.events import CustomEvent, Event, ReasoningEvent, TextEvent, ToolCallEvent
 from llmclient.core.media import Media
 from llmclient.core.messages import ChatMessage, Part, Reasoning, Replay, Text, ToolCall
-from llmclient.core.response import NO_USAGE, FinishReason
+from llmclient.core.response import NO_USAGE, FinishReason, Usage
 from llmclient.providers.filters import Partials, Stops, whole_characters
 from llmclient.providers.request import Request
 from llmclient.providers.shared.prefix import prefix_of
 from llmclient.providers.shared.turns import as_content
 
 
-class Slot:
+class Slot(msgspec.Struct, eq=False):
     """A part that is still arriving."""
 
-    __slots__ = ("closed", "id", "kind", "name", "part", "pieces", "replay")
-
-    def __init__(self, kind: type[Part]) -> None:
-        self.kind = kind
-        self.pieces: list[str] = []
-        self.replay: dict[str, Any] | None = None  # What the provider wants back with this part.
-        self.part: Part | None = None  # A call or media, once it is whole.
-        self.id = self.name = ""
-        self.closed = False
+    kind: type[Part]
+    pieces: list[str] = []
+    replay: dict[str, Any] | None = None  # What the provider wants back with this part.
+    part: Part | None = None  # A call or media, once it is whole.
+    id: str = ""
+    name: str = ""
+    closed: bool = False
 
 
 class Draft:
     """Collects parts in order, and an event for each thing that the caller can be given."""
 
-    usage = NO_USAGE
-    model: str | None = None
+    usage: Usage
+    model: str | None
     request_id: str | None = None
-    finish_reason: FinishReason | None = None  # Once set, the answer is whole.
+    finish_reason: FinishReason | None  # Once set, the answer is whole.
     raw_finish_reason: str | None = None
     refused = False
-    progressed = False  # Content has arrived since the chain last cleared this.
-    has_content = False  # Some event is content, and so commits a stream.
     has_effects = False  # A gateway has run tools of its own.
-
-    _text: list[str] | None = None  # The pieces of the text part that is open.
-    _thought: list[str] | None = None
-    _half = _thought_half = ""  # The first half of a surrogate pair, held until the next piece.
     _prefix: str | None = None
 
     def __init__(self, request: Request) -> None:
+        # What each token touches is set here: Python reads an attribute faster if its class lacks the name.
+        self.usage = NO_USAGE
+        self.model = self.finish_reason = None
+        self.progressed = False  # Content has arrived since the chain last cleared this.
+        self.has_content = False  # Some event is content, and so commits a stream.
+        self._text: list[str] | None = None  # The pieces of the text part that is open.
+        self._thought: list[str] | None = None
+        self._half = self._thought_half = ""  # The first half of a surrogate pair, held until the next piece.
         self.events: list[Event] = []
         self._request = request
         self._slots: list[Slot] = []
@@ -71,7 +72,8 @@ class Draft:
             piece = self._stops.feed(piece)
         if piece:
             if self._text is None:
-                self._flush_thought()
+                if self._thought_half:
+                    self._flush_thought()
                 self._text = self._open(Text).pieces
                 self.has_content = True
             self._text.append(piece)
@@ -189,7 +191,8 @@ class Draft:
 
     def _flush(self) -> None:
         """Give out what was held back, before something else takes the next place."""
-        self._flush_thought()
+        if self._thought_half:
+            self._flush_thought()
         if self._half:
             self._half = ""
             self.text("\ufffd")
@@ -199,9 +202,8 @@ class Draft:
             self._stops, stops.held = stops, ""
 
     def _flush_thought(self) -> None:
-        if self._thought_half:
-            self._thought_half = ""
-            self.reasoning("\ufffd")
+        self._thought_half = ""
+        self.reasoning("\ufffd")
 
     def _give_call(self, slot: Slot, cut: bool) -> None:
         if self._stops is not None and self._stops.hit:

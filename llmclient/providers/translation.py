@@ -39,7 +39,7 @@ def translate(
         leading = adapt_history(request, leading)
     request.messages = adapt_history(request, rest)
     place_system(request, leading, settings.get("system"))
-    if identity := settings.get("identity"):
+    if (identity := settings.get("identity")) and not identity.isspace():
         put_before_preamble(request, identity)
     check_opening(request)
     fit_settings(request, settings)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import anyio
 
 from llmclient.core.errors import LlmError
-from llmclient.core.runtime import Expired, Runtime
+from llmclient.core.runtime import Expired, LoopRuntime
 from llmclient.sse.frames import HEARTBEAT, Source, error_frame, frame
 
 log = logging.getLogger("llmclient")
@@ -23,7 +23,7 @@ class Relay:
     _stopped = False
     _concluded = False  # The last frame has been written.
 
-    def __init__(self, source: Source, runtime: Runtime) -> None:
+    def __init__(self, source: Source, runtime: LoopRuntime) -> None:
         self.runtime = runtime
         self._source = source
         self._frames: list[str] = []

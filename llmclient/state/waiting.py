@@ -2,48 +2,14 @@
 
 import contextlib
 import itertools
-import math
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from typing import TypeVar
 
-from llmclient.core.runtime import Expired, Runtime
+from llmclient.core.waiter import Waiter
 
 T = TypeVar("T")
-
-
-class Waiter:
-    """A task that another task or thread can wake. A wake-up before the wait is not lost."""
-
-    woken = False  # It has been woken and has not yet run.
-    batch = 1  # How many were woken with it.
-
-    def __init__(self, runtime: Runtime, deadline: float) -> None:
-        import anyio
-
-        self._runtime = runtime
-        self._deadline = deadline
-        self._new_event = anyio.Event
-        self._event = anyio.Event()
-
-    def wake(self, batch: int = 1) -> None:
-        self.woken, self.batch = True, batch
-        with contextlib.suppress(RuntimeError):  # Its loop has ended.
-            self._runtime.call_soon(lambda: self._event.set())
-
-    async def wait(self, at_most: float | None = None) -> None:
-        """Return when woken or after `at_most` seconds. Raises `Expired` at the deadline."""
-        until = math.inf if at_most is None else self._runtime.now() + at_most
-        watchdog = self._runtime.watchdog()
-        watchdog.deadline = min(until, self._deadline)
-        try:
-            with watchdog:
-                await self._event.wait()
-            self._event, self.woken = self._new_event(), False
-        except Expired:
-            if self._deadline <= until:
-                raise
 
 
 class Lines:
@@ -53,19 +19,13 @@ class Lines:
     """
 
     def __init__(self, remote: bool = False) -> None:
-        self._remote = remote
+        self.remote = remote
         self._lock = threading.Lock()
-        self._lines: dict[Hashable, OrderedDict[Waiter, None]] = {}
+        self.open: dict[Hashable, OrderedDict[Waiter, None]] = {}  # Only this class changes it.
         self._watchers: dict[Hashable, set[Waiter]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._lines)
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._lines
-
     def length(self, key: Hashable) -> int:
-        return len(self._lines.get(key, ()))
+        return len(self.open.get(key, ()))
 
     @contextlib.contextmanager
     def watching(self, key: Hashable, waiter: Waiter) -> Iterator[None]:
@@ -90,13 +50,13 @@ class Lines:
         where they stand, and the block is given the result if there is one.
         """
         with self._lock:
-            line = self._lines.setdefault(key, OrderedDict())
+            line = self.open.setdefault(key, OrderedDict())
             line[waiter] = None
         try:
             result = None
             while result is None and self._first(key) is not waiter:
                 await waiter.wait()
-                if self._remote and waiter.batch > 1 and self._first(key) is not waiter:
+                if self.remote and waiter.batch > 1 and self._first(key) is not waiter:
                     result = await early()
             yield result
         finally:
@@ -104,7 +64,7 @@ class Lines:
                 was_first = next(iter(line)) is waiter
                 del line[waiter]
                 if not line:
-                    del self._lines[key]
+                    del self.open[key]
             if was_first:
                 # A wake-up takes turns of the loop. One at a time, a busy loop would never drain the line.
                 self.wake(key, 2 * waiter.batch)
@@ -112,7 +72,7 @@ class Lines:
     def wake(self, key: Hashable, batch: int = 1) -> None:
         """Wake the watchers and the first `batch` in line, unless the first is about to run anyway."""
         with self._lock:
-            watchers, line = list(self._watchers.get(key, ())), self._lines.get(key)
+            watchers, line = list(self._watchers.get(key, ())), self.open.get(key)
             waiters = list(itertools.islice(line, batch)) if line and not next(iter(line)).woken else []
         for waiter in waiters:
             waiter.wake(len(waiters))
@@ -121,4 +81,4 @@ class Lines:
 
     def _first(self, key: Hashable) -> Waiter | None:
         with self._lock:
-            return next(iter(self._lines.get(key, ())), None)
+            return next(iter(self.open.get(key, ())), None)

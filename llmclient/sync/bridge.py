@@ -1,17 +1,37 @@
 """An event loop in a thread of its own, for callers that block."""
 
 import asyncio
+import contextlib
+import math
 import os
-import selectors
 import threading
+import time
+import weakref
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from llmclient.core.errors import ClientClosedError, LlmError
+from llmclient.core.runtime import Expired
+from llmclient.transport.blocking import Selector
 
 T = TypeVar("T")
 
 _CLOSING_SECONDS = 2.0
+PAUSE = 0.005  # Between two tries at ending another thread's call.
+_bridges: "weakref.WeakSet[Bridge]" = weakref.WeakSet()
+
+
+def _mark_forked() -> None:
+    for bridge in _bridges:
+        bridge.forked = True
+
+
+if hasattr(os, "register_at_fork"):  # Asking for the process's id would cost a system call for each token.
+    os.register_at_fork(after_in_child=_mark_forked)
+
+
+def forked_error() -> LlmError:
+    return LlmError("this stream belongs to the process that started it")
 
 
 class Bridge:
@@ -21,63 +41,112 @@ class Bridge:
     """
 
     def __init__(self, owner: object) -> None:
-        self.pid = os.getpid()
-        # Not epoll or kqueue, whose registrations a child would share with its parent too.
-        selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
-        self._loop = asyncio.SelectorEventLoop(selector)
-        self._lock = threading.RLock()  # The garbage collector may stop the bridge from inside a call.
+        self.forked = False  # This is a child's copy of it.
+        _bridges.add(self)
+        self.loop = asyncio.SelectorEventLoop(Selector())
         self._stopped = False
-        self._stop = self._loop.create_future()
+        self.callers: set[weakref.ref[Any]] = set()  # Not a WeakSet, which other threads cannot copy.
+        self.idle_callers: list[Any] = []  # Making one takes a thirtieth of a short call.
+        self._lock = threading.RLock()  # The garbage collector may stop the bridge from inside a call.
+        self._stop = self.loop.create_future()
         self._thread = threading.Thread(target=self._serve, args=(owner,), name="llmclient", daemon=True)
         self._thread.start()
+        self._ident = self._thread.ident
 
-    def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Wait for `work`, which sees the caller's context variables. Ctrl-C cancels it."""
-        if threading.current_thread() is self._thread:
-            raise LlmError("a SyncLlmClient cannot be called from one of its own callbacks")
-        tasks: list[asyncio.Future[T]] = []
-        finished = threading.Lock()
-        finished.acquire()
+    def run(self, work: Awaitable[T]) -> T:
+        """Wait while the loop awaits `work`, which sees the caller's context variables."""
+        return Job(self, work).wait()
 
-        def start() -> None:
-            tasks.append(asyncio.ensure_future(work()))
-            tasks[0].add_done_callback(lambda _: finished.release())
-
-        try:
-            self.call_soon(start)
-            finished.acquire()
-        except LlmError:
-            raise
-        except BaseException:
-            self.call_soon(lambda: tasks and tasks[0].cancel())
-            finished.acquire(timeout=_CLOSING_SECONDS)
-            raise
-        if tasks[0].cancelled():
-            raise ClientClosedError
-        return tasks.pop().result()
+    finish = run
 
     def call_soon(self, function: Callable[[], Any]) -> None:
-        if self.pid != os.getpid():
-            raise LlmError("this stream belongs to the process that started it")
+        if self.forked:
+            raise forked_error()
         with self._lock:
             if self._stopped:
                 raise ClientClosedError
-            self._loop.call_soon_threadsafe(function)
+            self.loop.call_soon_threadsafe(function)
+
+    def refuse_own_thread(self) -> None:
+        if threading.get_ident() == self._ident:
+            raise LlmError("a SyncLlmClient cannot be called from a callback on its background thread")
 
     def stop(self) -> None:
-        """Cancel what is running, and close the loop with its connections."""
-        if self.pid != os.getpid():
+        """End the calls in flight, and close the loop with its connections."""
+        if self.forked:
             return
         with self._lock:
             if not self._stopped:
                 self._stopped = True
-                self._loop.call_soon_threadsafe(self._stop.set_result, None)
+                self.loop.call_soon_threadsafe(self._stop.set_result, None)
         if threading.current_thread() is not self._thread:
-            self._thread.join(2 * _CLOSING_SECONDS)
+            self._thread.join(3 * _CLOSING_SECONDS)
 
     def _serve(self, owner: object) -> None:
         async def until_stopped() -> None:
             await self._stop
+            # They give back their leases while the loop can still tell a shared state.
+            end = time.monotonic() + _CLOSING_SECONDS
+            while time.monotonic() < end and not all(
+                [c.cut() for ref in self.callers.copy() if (c := ref())]
+            ):
+                await asyncio.sleep(PAUSE)
 
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.run(until_stopped())
+        self._ident = None  # A later thread may be given the same one.
+
+
+class Job(Generic[T]):
+    """Something for the loop to await while a thread waits. `undo` is given a result that nobody took."""
+
+    _task: "asyncio.Future[T] | None" = None
+
+    def __init__(self, bridge: Bridge, work: Awaitable[T], undo: Callable[[T], object] | None = None) -> None:
+        self._bridge, self._work, self._undo = bridge, work, undo
+        self._finished = threading.Lock()
+        self._finished.acquire()
+
+    def wait(self, deadline: float = math.inf) -> T:
+        """Ctrl-C cancels the work, and so does the deadline, which raises `Expired`."""
+        try:
+            self._bridge.refuse_own_thread()
+            self._bridge.call_soon(self._start)
+            left = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+            if not self._finished.acquire(timeout=max(left, 0)):
+                raise Expired
+        except LlmError:
+            getattr(self._work, "close", bool)()  # It was never started.
+            raise
+        except BaseException:
+            self._post(self._give_up)
+            self._finished.acquire(timeout=_CLOSING_SECONDS)
+            raise
+        task, self._task = self._task, None
+        assert task is not None
+        if task.cancelled():
+            raise ClientClosedError
+        try:
+            return task.result()
+        finally:
+            del task  # Or it and its error would keep each other, and the client, alive.
+
+    def cancel(self) -> None:
+        self._post(lambda: (task := self._task) and task.cancel())
+
+    def _post(self, function: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has ended, and cancelled everything.
+            self._bridge.loop.call_soon_threadsafe(function)
+
+    def _start(self) -> None:
+        self._task = asyncio.ensure_future(self._work)
+        self._task.add_done_callback(lambda _: self._finished.release())
+
+    def _give_up(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            self._task.add_done_callback(self._dispose)
+
+    def _dispose(self, task: "asyncio.Future[T]") -> None:
+        if not task.cancelled() and task.exception() is None and self._undo is not None:
+            self._undo(task.result())

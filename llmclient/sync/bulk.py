@@ -58,7 +58,7 @@ class SyncBulk(Generic[T_co]):
             # A copy, since a generator may change its list for the next prompt.
             item = list(item) if isinstance(item, list) else item
             self._bridge.call_soon(functools.partial(self._queue.put_nowait, item))
-        result = self._bridge.run(lambda: anext(self._bulk, None))
+        result = self._bridge.run(anext(self._bulk, None))
         if result is None:
             raise StopIteration
         self._room += 1
@@ -68,7 +68,7 @@ class SyncBulk(Generic[T_co]):
         """Cancel the calls in flight. This is safe to repeat."""
         self._unread = None
         with contextlib.suppress(LlmError):
-            self._bridge.run(self._bulk.aclose)
+            self._bridge.run(self._bulk.aclose())
 
 
 async def _handed_over(queue: "asyncio.Queue[Any]") -> AsyncIterator[Prompt]:

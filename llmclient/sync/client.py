@@ -11,13 +11,16 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, Unpac
 from llmclient.calls.health import Health
 from llmclient.calls.lookup import EmbedOptions, ListOptions
 from llmclient.chain.options import Options
+from llmclient.chain.run import Run
 from llmclient.client import LlmClient
 from llmclient.core.policies import Timeouts
 from llmclient.core.prompt import Prompt
 from llmclient.core.response import Check, Preview, Response
 from llmclient.core.results import Embeddings, ModelInfo
+from llmclient.stream import Stream
 from llmclient.sync.bridge import Bridge
 from llmclient.sync.bulk import SyncBulk
+from llmclient.sync.caller import Caller
 from llmclient.sync.stream import SyncStream
 from llmclient.targets.pool import Providers
 from llmclient.targets.tenant import Tenant
@@ -44,8 +47,8 @@ class _Local(NamedTuple):
 class SyncLlmClient:
     """`LlmClient` with the same arguments and calls, blocking.
 
-    It is safe from many threads, after a fork and inside a notebook's running loop. Calls run on one
-    background thread, as do callbacks such as `on_attempt` and key functions.
+    It is safe from many threads, after a fork and inside a notebook's running loop. `generate` and
+    `generate_stream` run in the caller's thread, and whatever needs an event loop on one background thread.
     """
 
     @_arguments_of(LlmClient.__init__)
@@ -78,7 +81,13 @@ class SyncLlmClient:
     def generate(self, prompt: Prompt, *, output: object, **options: Unpack[Options]) -> Response[Any]: ...
     def generate(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Response[Any]:
         """Get a whole answer, or raise an `LlmError`."""
-        return self._run(lambda client: client.generate(prompt, output=output, **options))
+        client, bridge = self._open()
+        run = client._run(prompt, output, options, False)
+        _runner(run, bridge).run(run.advance())
+        if run.caller is not None:
+            bridge.idle_callers.append(run.caller)
+        assert run.response is not None
+        return run.response
 
     @overload
     def generate_stream(
@@ -97,7 +106,8 @@ class SyncLlmClient:
     ) -> SyncStream[Any]:
         """Get an answer as events. Nothing is sent until the stream is entered or iterated."""
         client, bridge = self._open()
-        return SyncStream(client.generate_stream(prompt, output=output, **options), bridge, self)
+        run = client._run(prompt, output, options, True)
+        return SyncStream(Stream(run), _runner(run, bridge), self)
 
     @overload
     def generate_many(
@@ -180,13 +190,14 @@ class SyncLlmClient:
 
     def _run(self, call: Callable[[LlmClient], Awaitable[T]]) -> T:
         client, bridge = self._open()
-        return bridge.run(lambda: call(client))
+        return bridge.run(call(client))
 
     def _open(self) -> tuple[LlmClient, Bridge]:
         client, lock, bridges = self._local()
-        with lock:
-            if not (latest := bridges[:1]):
-                bridges += (latest := [Bridge(client)])
+        if not (latest := bridges[:1]):
+            with lock:
+                latest = bridges[:1] or [Bridge(client)]
+                bridges[:] = latest
         return client, latest[0]
 
     def _local(self) -> _Local:
@@ -195,6 +206,18 @@ class SyncLlmClient:
             local = self._by_process.setdefault(os.getpid(), _Local(self._make(), threading.Lock(), []))
             weakref.finalize(self, _stop, local.bridges)  # Also at exit, so that shared state is settled.
         return local
+
+
+def _runner(run: Run, bridge: Bridge) -> Caller | Bridge:
+    if "hedge_after" in run.call.policy:  # One thread cannot block on two sockets.
+        return bridge
+    bridge.refuse_own_thread()
+    try:
+        caller: Caller = bridge.idle_callers.pop()
+    except IndexError:
+        caller = Caller(bridge)
+    run.caller = caller
+    return caller
 
 
 def _stop(bridges: list[Bridge]) -> None:

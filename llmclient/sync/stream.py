@@ -9,6 +9,7 @@ from llmclient.core.events import Event, TextEvent
 from llmclient.core.response import Response
 from llmclient.stream import Stream
 from llmclient.sync.bridge import Bridge
+from llmclient.sync.caller import Caller
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -16,31 +17,31 @@ T_co = TypeVar("T_co", covariant=True)
 class SyncStream(Generic[T_co]):
     """As `Stream`, with `with` and `for`."""
 
-    def __init__(self, stream: Stream[T_co], bridge: Bridge, client: object) -> None:
+    def __init__(self, stream: Stream[T_co], runner: Caller | Bridge, client: object) -> None:
         self._stream = stream
-        self._bridge = bridge
+        self._runner = runner
         self._client = client  # Dropping the client would stop the bridge.
 
     def __enter__(self) -> Self:
-        self._bridge.run(self._stream.__aenter__)
+        self._runner.run(self._stream.__aenter__())
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> Iterator[Event]:
+        stream, runner = self._stream, self._runner
+        if isinstance(runner, Caller):
+            return runner.each(stream.__anext__, self)
+        # Events that came together cross between the threads together.
+        return iter(lambda: stream.take_ready() or runner.run(anext(self._stream, None)), None)
 
     def __next__(self) -> Event:
-        # Events that came together cross between the threads together.
-        event = self._stream.take_ready() or self._bridge.run(lambda: anext(self._stream, None))
-        if event is None:
-            raise StopIteration
-        return event
+        return next(iter(self))
 
     def iter_text(self) -> Iterator[str]:
         """The text alone. It cannot be taken back, so where the stream would restart, this raises."""
-        self._stream.iter_text()
+        self._stream._forbid_restarts()
         return (event.text for event in self if type(event) is TextEvent)
 
     @property
@@ -54,6 +55,6 @@ class SyncStream(Generic[T_co]):
         return self._stream.partial
 
     def close(self) -> None:
-        """Close the connection. This is safe to repeat."""
+        """Close the connection. This is safe to repeat, and from another thread than the reader's."""
         with contextlib.suppress(LlmError):  # The client was closed first, and the connection with it.
-            self._bridge.run(self._stream.aclose)
+            self._runner.finish(self._stream.aclose())

@@ -1,24 +1,24 @@
 """Whose key, health and limits an attempt uses: the operator's or a tenant's."""
 
-import functools
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from llmclient.core import codec
-from llmclient.core.errors import AuthenticationError, ConfigurationError, ProviderError
+from llmclient.core.errors import AuthenticationError, ConfigurationError
 from llmclient.core.secrets import secrets_in
 from llmclient.state.interface import Claim, Meter, Purse
-from llmclient.targets.keys import Credential, ask_for_key, clean_key
+from llmclient.targets.keys import Credential, clean_key
 from llmclient.targets.target import Target
 from llmclient.targets.tenant import Tenant
 
 _KEY_IN_QUERY = re.compile(r"(^|&)((api[-_]?)?key|access_token)=", re.IGNORECASE)
 
 
-class Access(NamedTuple):
+class Access(msgspec.Struct, frozen=True):
     key: Credential | None
     claim: Claim
     headers: Mapping[str, str]
@@ -77,7 +77,7 @@ def _tenant_key(tenant: Tenant, target: Target, own_chain: bool) -> Credential |
     if key is None and own_chain:
         key = provider.api_key
     if callable(key):
-        return functools.partial(_look_up, key)
+        return key
     try:
         if key and (key := clean_key(key, f"the key of tenant {tenant.id}")):
             return key
@@ -103,14 +103,3 @@ def _url_holds_operator_key(target: Target, own_chain: bool) -> bool:
     if own_chain:  # A vendor's name alone takes its URL from the operator's environment.
         return endpoint.trusted and not endpoint.at_home and bool(secrets_in({}, f"?{endpoint.query}"))
     return _KEY_IN_QUERY.search(endpoint.query) is not None
-
-
-async def _look_up(function: Callable[[], object]) -> str:
-    """Whatever goes wrong is this key's failure. As any other error it could rest the provider for all."""
-    try:
-        return await ask_for_key(function)
-    except AuthenticationError:
-        raise
-    except ProviderError as error:
-        problem = f"the key function raised {type(error).__name__}"
-    raise AuthenticationError(problem, code="key_lookup")

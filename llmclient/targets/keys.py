@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable
 from typing import TypeAlias
 
-from llmclient.core.errors import AuthenticationError, ConfigurationError, LlmError
+from llmclient.core.errors import AuthenticationError, ConfigurationError, LlmError, ProviderError
 from llmclient.core.http import Authorizer, is_header_value
+from llmclient.core.runtime import Expired, Runtime
 from llmclient.core.secrets import Key
 from llmclient.providers.base import BearerToken, Provider
 
@@ -46,20 +47,24 @@ def find_key(provider: Provider, name: str, has_own_auth: bool) -> Credential | 
 
 def account_headers(provider: Provider) -> dict[str, str]:
     """What the environment says of the operator's account. It goes only where the environment's key may."""
+    if not provider.endpoint.trusted:
+        return {}
     return {
         header: clean_key(value, variable)
         for header, variable in provider.vendor.account_variables.items()
-        if provider.endpoint.trusted and (value := os.environ.get(variable, "").strip())
+        if (value := os.environ.get(variable, "").strip())
     }
 
 
-async def ask_for_key(function: Callable[[], object]) -> str:
+async def ask_for_key(function: Callable[[], object], running: Runtime, for_tenant: bool) -> str:
     try:
         key = function()
-        key = await key if inspect.isawaitable(key) else key
-    except LlmError:
-        raise
+        key = await running.hand_over(key) if inspect.isawaitable(key) else key
     except Exception as error:
+        # As any other error, the failure of one tenant's key could rest the provider for all.
+        spreads = isinstance(error, ProviderError) and not isinstance(error, AuthenticationError)
+        if isinstance(error, LlmError | Expired) and not (for_tenant and spreads):
+            raise
         problem = f"raised {type(error).__name__}"  # Its text could hold a secret.
     else:
         if isinstance(key, str) and is_header_value(key := key.lstrip("\ufeff").strip()) and key:

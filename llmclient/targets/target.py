@@ -64,15 +64,15 @@ class Target:
         self.in_flight = setup.in_flight.setdefault((setup.owner, self.claim.line, name, twin), set())
         self.tariff = self._tariff(setup.prices)
         # A key that is given as text cannot change, so it is checked only once.
-        self._fixed_key: Credential | None = None
+        self.fixed_key: Credential | None = None
 
     def key(self) -> Credential | None:
         """The operator's key."""
-        if self._fixed_key is not None:
-            return self._fixed_key
+        if self.fixed_key is not None:
+            return self.fixed_key
         key = find_key(self.provider, self.name, self.has_own_auth)
         if self.provider.api_key is not None:
-            self._fixed_key = key
+            self.fixed_key = key
         return key
 
     @functools.cached_property

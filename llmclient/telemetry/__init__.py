@@ -36,7 +36,7 @@ class _IfConfigured:
 
     _telemetry: Telemetry | None = None
 
-    def __call__(self, call: Call) -> Watch | None:
+    def watch(self, call: Call) -> Watch | None:
         if self._telemetry is None:
             # An exporter needs the SDK. The API alone is often imported by other libraries.
             if "opentelemetry.sdk" not in sys.modules:
@@ -47,7 +47,7 @@ class _IfConfigured:
 
 def observer(telemetry: Telemetry | bool | None) -> Observer | None:
     if telemetry is None:
-        return _IfConfigured()
+        return _IfConfigured().watch
     if isinstance(telemetry, bool):
         return Telemetry().instruments.watch if telemetry else None
     if not isinstance(telemetry, Telemetry):

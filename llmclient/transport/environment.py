@@ -1,10 +1,8 @@
-"""What both engines take from the environment: proxies and certificate authorities."""
+"""What both engines do for their network: proxies from the environment, and keepalive."""
 
 import contextlib
-import functools
 import os
 import socket
-import ssl
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -45,22 +43,3 @@ def proxy_for(scheme: str, host: str) -> str | None:
         if (parts := urlsplit(proxy)).hostname and parts.port != 0:
             return proxy
     raise ConfigurationError("the proxy variable must be a URL, with its password percent-encoded")
-
-
-def tls_context() -> ssl.SSLContext:
-    """Trusts `SSL_CERT_FILE` and `SSL_CERT_DIR` if set, and otherwise the system's and certifi's roots."""
-    return _tls_context(os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None)
-
-
-@functools.lru_cache(maxsize=4)
-def _tls_context(file: str | None, folder: str | None) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=file, capath=folder)
-    except OSError as error:
-        raise ConfigurationError(f"cannot load SSL_CERT_FILE or SSL_CERT_DIR: {error}") from None
-    if not (file or folder):
-        import certifi
-
-        context.load_verify_locations(certifi.where())
-    context.set_alpn_protocols(["http/1.1"])
-    return context

@@ -6,6 +6,7 @@ import socket
 import ssl
 
 from llmclient.core.errors import ForbiddenHostError, ProviderError, ProviderTimeoutError, UnavailableError
+from llmclient.wire.http import BrokenHttp
 
 
 def connect_timeout(seconds: float) -> ProviderError:
@@ -20,6 +21,8 @@ def connection_failure(error: BaseException, connected: bool) -> ProviderError:
 
 
 def _reason(error: BaseException) -> str:
+    if isinstance(error, BrokenHttp):
+        return str(error)
     # Only the system's own words are used, since a library's can quote the request or the reply.
     cause: BaseException | None = error
     reason = type(error).__name__

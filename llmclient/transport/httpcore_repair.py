@@ -1,14 +1,13 @@
-"""Giving a user's httpcore pool back what a cancelled request took from it.
-
-httpcore 1.0 keeps for ever a connection whose request was cancelled between two of its steps, until a
-pool with limits has none left. It has no public way to drop one, so this reads the pool's own lists.
-"""
+"""Two faults of httpcore 1.0. It has no public way round either, so this reads its pools' own lists."""
 
 from typing import Any
 
 
 async def free_lost_slots(client: Any, request: Any) -> None:
-    """Forget a request that has ended, and close each busy connection that belongs to no request."""
+    """Forget a request that has ended, and close each busy connection that belongs to no request.
+
+    httpcore keeps for ever one whose request was cancelled between two steps, until the pool has none left.
+    """
     pool: Any = getattr(client._transport_for_url(request.url), "_pool", None)
     if type(pool).__module__ != "httpcore":  # httpcore2 does not lose slots.
         return
@@ -19,3 +18,13 @@ async def free_lost_slots(client: Any, request: Any) -> None:
     for connection in lost:
         pool._connections.remove(connection)
     await pool._close_connections(lost + pool._assign_requests_to_connections())
+
+
+def holds_stray_bytes(transport: Any) -> bool:
+    """Whether more than the reply was read. httpcore would give that to the next request as its reply."""
+    for connection in transport._pool.connections:
+        while connection is not None:  # A proxy's connection wraps another.
+            if (state := getattr(connection, "_h11_state", None)) is not None and state.trailing_data[0]:
+                return True
+            connection = getattr(connection, "_connection", None)
+    return False

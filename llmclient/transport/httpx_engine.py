@@ -18,11 +18,12 @@ from llmclient.core.errors import (
     ProviderTimeoutError,
 )
 from llmclient.core.http import HttpRequest
-from llmclient.transport.environment import IDLE_SECONDS, keep_alive, proxy_for, tls_context
+from llmclient.transport.environment import IDLE_SECONDS, keep_alive, proxy_for
 from llmclient.transport.failures import connect_timeout, connection_failure
 from llmclient.transport.guard import Guard
-from llmclient.transport.httpcore_repair import free_lost_slots
-from llmclient.transport.pool import ConnectionPool
+from llmclient.transport.httpcore_repair import free_lost_slots, holds_stray_bytes
+from llmclient.transport.pool import ConnectionPool, Origin
+from llmclient.transport.tls import tls_context
 
 # By name, since httpx and httpx2 each have their own classes.
 _DROPPED = ("RemoteProtocolError", "ReadError", "WriteError")
@@ -106,7 +107,6 @@ class HttpxEngine:
         self._guard = guard
         self._pool: ConnectionPool[httpx.AsyncHTTPTransport] = ConnectionPool(
             max_connections,
-            functools.partial(anyio.Semaphore, fast_acquire=True),
             lambda transport: running.spawn(functools.partial(self._discard, transport)),
             running.now,
         )
@@ -137,14 +137,17 @@ class HttpxEngine:
         outgoing = httpx.Request(
             request.method, url, headers=headers, content=request.body, extensions=extensions
         )
-        origin, transport = await self._pool.enter(key, request), None
+        origin, transport = self._pool.enter(key) or await self._pool.wait(key, request), None
         try:
             transport = (None if fresh else self._pool.take_idle(origin)) or self._new_transport(url)
             response = await transport.handle_async_request(outgoing)
-            return _Reply(response, functools.partial(self._pool.leave, origin, transport), self._is_closed)
+            return _Reply(response, functools.partial(self._leave, origin, transport), self._is_closed)
         except BaseException:
             self._pool.leave(origin, transport, reusable=False)
             raise
+
+    def _leave(self, origin: Origin[Any], transport: httpx.AsyncHTTPTransport, whole: bool) -> None:
+        self._pool.leave(origin, transport, whole and not holds_stray_bytes(transport))
 
     def _is_closed(self) -> bool:
         return self._pool.closed

@@ -28,7 +28,20 @@ class PerLoop(Generic[T]):
         return None if entry is None else entry[0]
 
     async def open(self, running: runtime.Runtime) -> T:
-        """Make this loop's resource. This never suspends, so two tasks cannot both make one."""
+        """Make this loop's resource."""
+        return await running.hand_over(self._open_on_loop())
+
+    async def aclose(self) -> None:
+        """Close this loop's resource now. Another loop may be using its own, so that ends with its loop."""
+        entry = self._open.pop(runtime.current().loop, None)
+        if entry is not None:
+            await entry[1].aclose()
+
+    async def _open_on_loop(self) -> T:
+        """This never suspends, so two tasks cannot both make one."""
+        running = runtime.current()
+        if (made := self.peek(running)) is not None:  # For another thread that this loop serves.
+            return made
         for loop in list(self._open):
             if getattr(loop, "is_closed", bool)():  # It was closed without being shut down.
                 self._open.pop(loop, None)
@@ -37,12 +50,6 @@ class PerLoop(Generic[T]):
         self._open[running.loop] = (resource, keeper)
         await anext(keeper)
         return resource
-
-    async def aclose(self) -> None:
-        """Close this loop's resource now. Another loop may be using its own, so that ends with its loop."""
-        entry = self._open.pop(runtime.current().loop, None)
-        if entry is not None:
-            await entry[1].aclose()
 
 
 async def _keep(resource: Closeable, opened: dict[Any, Any], loop: object) -> AsyncGenerator[None]:

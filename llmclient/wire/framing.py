@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Protocol, TypeAlias
 
+import msgspec
+
 from llmclient.wire.lines import MAX_FRAME, Lines, too_large
 
 Frame: TypeAlias = tuple[bytes, bytes]
@@ -12,14 +14,11 @@ class Framer(Protocol):
     def feed(self, chunk: bytes) -> Iterable[Frame]: ...
 
 
-class WholeBody:
+class WholeBody(msgspec.Struct):
     """The body is one frame."""
 
-    __slots__ = ("_chunks", "_size")
-
-    def __init__(self) -> None:
-        self._chunks: list[bytes] = []
-        self._size = 0
+    _chunks: list[bytes] = []
+    _size: int = 0
 
     def feed(self, chunk: bytes) -> list[Frame]:
         if not chunk:
@@ -59,25 +58,26 @@ class ServerSentEvents:
         if not chunk:
             lines.append(b"")  # Some servers leave out the last blank line.
         frames = []
-        name, data, more = self._name, self._data, self._more
         for line in lines:
-            if not line:
-                if more:
-                    data = b"".join((data or b"", more))
-                    more.clear()
-                if data and not data.isspace():
-                    frames.append((name, data))
-                name, data = b"", None
+            if line:
+                field, _, value = line.partition(b":")
+                if field == b"data":
+                    if self._data is None:
+                        self._data = value.removeprefix(b" ")
+                    else:
+                        self._add_line(value.removeprefix(b" "))
+                elif field == b"event":
+                    self._name = value.strip()
                 continue
-            field, _, value = line.partition(b":")
-            if field == b"data":
-                if data is None:
-                    data = value.removeprefix(b" ")
-                else:
-                    more += b"\n" + value.removeprefix(b" ")
-                    if len(data) + len(more) > MAX_FRAME:
-                        raise too_large()
-            elif field == b"event":
-                name = value.strip()
-        self._name, self._data = name, data
+            if self._more:
+                self._data, self._more = b"".join((self._data or b"", self._more)), bytearray()
+            if self._data and not self._data.isspace():
+                frames.append((self._name, self._data))
+            self._name = b""
+            self._data = None
         return frames
+
+    def _add_line(self, line: bytes) -> None:
+        self._more += b"\n" + line
+        if len(self._data or b"") + len(self._more) > MAX_FRAME:
+            raise too_large()

@@ -20,23 +20,23 @@ class Lines:
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The lines that this chunk completes. An empty chunk is the end, and completes the last line."""
-        held = self._held
         if not chunk:
-            return [bytes(held)] if held else []
-        lines = chunk.splitlines()  # Unlike a string's, this knows no other line ends.
-        if self._after_cr and chunk[0] == 10:
-            del lines[0]
-        last = chunk[-1]
-        self._after_cr = last == 13
-        tail = b"" if last == 10 or last == 13 else lines.pop()
-        joined = bool(held and lines)
-        if joined:
+            return [bytes(self._held)] if self._held else []
+        if self._after_cr or 13 in chunk:
+            skip, self._after_cr = self._after_cr and chunk[0] == 10, chunk[-1] == 13
+            chunk = chunk[skip:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        lines = chunk.split(b"\n")
+        tail = lines.pop()
+        if tail or self._held or len(chunk) > MAX_FRAME:
+            self._carry(lines, tail)
+        return lines
+
+    def _carry(self, lines: list[bytes], tail: bytes) -> None:
+        """Give the first line what came before it, and hold the start of the next."""
+        held = self._held
+        if held and lines:
             lines[0] = b"".join((held, lines[0]))
             held.clear()
-        if tail:
-            held += tail
-        if len(held) > MAX_FRAME or (
-            (joined or len(chunk) > MAX_FRAME) and max(map(len, lines), default=0) > MAX_FRAME
-        ):
+        held += tail
+        if len(held) > MAX_FRAME or max(map(len, lines), default=0) > MAX_FRAME:
             raise too_large()
-        return lines

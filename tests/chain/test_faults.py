@@ -15,7 +15,6 @@ from llmclient import (
     AllProvidersFailedError,
     AuthenticationError,
     InvalidResponseError,
-    LlmClient,
     ProviderError,
     ProviderTimeoutError,
     RateLimitError,
@@ -27,6 +26,7 @@ from tests.support.calls import ask, until
 from tests.support.converse import BEDROCK, prelude
 from tests.support.formats import ANTHROPIC, CHAT, FORMATS
 from tests.support.server import Reply, json_reply
+from tests.support.threaded import make_client
 
 SHORT = 0.05  # Only a provider that never answers is given this, so a slow machine changes nothing.
 PATIENCE = 30
@@ -103,7 +103,7 @@ def survive(serve, wire, engine, stream):
 
     async def check(faulty):
         backup = wire.provider(serve(wire.answer("From the ", "backup.")), name="b")
-        async with asyncio.timeout(PATIENCE), LlmClient([faulty, backup], engine=engine) as client:
+        async with asyncio.timeout(PATIENCE), make_client([faulty, backup], engine=engine) as client:
             response = await ask(client, stream=stream)
             assert [row.in_flight for row in client.health()] == [0, 0]
         assert (response.content, response.provider) == ("From the backup.", "b")
@@ -118,7 +118,7 @@ def expect(survive, engine, stream):
     """Checks a provider both with a backup and alone."""
 
     async def alone(faulty):
-        async with asyncio.timeout(PATIENCE), LlmClient(faulty, engine=engine, retries=0) as client:
+        async with asyncio.timeout(PATIENCE), make_client(faulty, engine=engine, retries=0) as client:
             with pytest.raises(ProviderError) as caught:
                 await ask(client, stream=stream)
         return caught.value
@@ -164,7 +164,7 @@ async def test_an_endless_line_is_cut_off(serve, wire, stream, survive):
 @pytest.mark.parametrize("when", ["while idle", "at the next request"])
 async def test_a_stale_connection_costs_no_attempt(serve, wire, engine, stream, when):
     server = serve(wire.answer("One."))
-    async with LlmClient(wire.provider(server), engine=engine, retries=0) as client:
+    async with make_client(wire.provider(server), engine=engine, retries=0) as client:
         await ask(client, stream=stream)
         if when == "while idle":
             server.script(wire.answer("Two."))
@@ -181,7 +181,7 @@ async def test_an_echoed_key_is_masked(serve, wire, engine, stream, caplog):
     refuses = serve(wire.failure(401, f"Wrong key {keys[0]}.", {"x-request-id": keys[0]}))
     breaks = serve(wire.stream([wire.error_frame(f"No room for {keys[1]}.")]))
     chain = [wire.provider(server, api_key=key) for server, key in zip((refuses, breaks), keys, strict=True)]
-    async with LlmClient(chain, engine=engine, retries=0) as client:
+    async with make_client(chain, engine=engine, retries=0) as client:
         with pytest.raises(AllProvidersFailedError) as caught:
             await ask(client, stream=stream)
     error = caught.value
@@ -203,7 +203,7 @@ async def test_a_fault_after_text(serve, wire, engine, fault, mode):
     chain = [wire.provider(faulty, name="a", defaults={"timeout": timeout}), wire.provider(backup, name="b")]
     async with (
         asyncio.timeout(PATIENCE),
-        LlmClient(chain, engine=engine) as client,
+        make_client(chain, engine=engine) as client,
         client.generate_stream("Hi", on_interrupt=mode) as stream,
     ):
         assert (await anext(stream)).text == "The kettle "
@@ -227,7 +227,7 @@ async def test_a_broken_stream_leaves_its_neighbour_alone(serve, wire, engine):
         wire.stream(healthy), wire.stream([*wire.opening(), wire.delta("The kettle "), go], end="reset")
     )
     async with (
-        LlmClient(wire.provider(server), engine=engine) as client,
+        make_client(wire.provider(server), engine=engine) as client,
         client.generate_stream("Count.") as neighbour,
         client.generate_stream("Tea?") as victim,
     ):
@@ -242,7 +242,7 @@ async def test_a_broken_stream_leaves_its_neighbour_alone(serve, wire, engine):
 async def test_an_overload_event_is_the_same_as_status_529(serve, engine):
     event = ANTHROPIC.stream([*ANTHROPIC.opening(), ANTHROPIC.error_frame()])
     servers = serve(ANTHROPIC.failure(529)), serve(event), serve(ANTHROPIC.answer("Here."))
-    async with LlmClient([ANTHROPIC.provider(server) for server in servers], engine=engine) as client:
+    async with make_client([ANTHROPIC.provider(server) for server in servers], engine=engine) as client:
         response = await ask(client, stream=True)
     errors = [attempt.error for attempt in response.attempts[:2]]
     assert [(type(e), e.status, e.retryable) for e in errors] == [(UnavailableError, 529, True)] * 2
@@ -250,7 +250,7 @@ async def test_an_overload_event_is_the_same_as_status_529(serve, engine):
 
 async def test_only_one_layer_retries(serve, engine, stream):
     servers = [serve(CHAT.failure(503, headers={"retry-after": "0"})) for _ in range(2)]
-    async with LlmClient([CHAT.provider(server) for server in servers], engine=engine, retries=2) as client:
+    async with make_client([CHAT.provider(server) for server in servers], engine=engine, retries=2) as client:
         with pytest.raises(AllProvidersFailedError):
             await ask(client, stream=stream)
     assert [len(server.requests) for server in servers] == [3, 3]
@@ -258,7 +258,7 @@ async def test_only_one_layer_retries(serve, engine, stream):
 
 async def test_an_error_whose_body_never_comes_is_judged_by_its_status(serve, engine):
     server = serve(Reply([b'{"error":'], 503, end="hang"))
-    async with LlmClient(CHAT.provider(server), engine=engine, retries=0) as client:
+    async with make_client(CHAT.provider(server), engine=engine, retries=0) as client:
         with pytest.raises(UnavailableError) as caught:
             await asyncio.wait_for(client.generate("Hi"), PATIENCE)
     assert caught.value.status == 503

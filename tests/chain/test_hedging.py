@@ -187,9 +187,9 @@ def test_a_cancel_scope_closes_both_attempts(serve, on_sockets, stream):
     on_sockets(test, a, b)
 
 
-async def test_cancelling_the_task_closes_both_attempts(serve, engine, stream):
+async def test_cancelling_the_task_closes_both_attempts(serve, loop_engine, stream):
     a, b = serve(HANG), serve(HANG)
-    async with LlmClient([CHAT.provider(a), CHAT.provider(b)], engine=engine) as client:
+    async with LlmClient([CHAT.provider(a), CHAT.provider(b)], engine=loop_engine) as client:
         task = asyncio.create_task(ask(client, stream=stream, hedge_after=0.01))
         await until(lambda: a.requests and b.requests)
         task.cancel()

@@ -15,6 +15,7 @@ from tests.support.calls import ask, until
 from tests.support.canned import canned
 from tests.support.formats import CHAT
 from tests.support.server import Reply
+from tests.support.threaded import make_client
 
 YES = says(1, "Yes.")
 THE_LAST = says("A.", headers={"x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "20s"})
@@ -191,7 +192,7 @@ async def test_a_long_queue_drains_in_few_turns_of_the_loop():
 def test_a_limit_holds_across_threads_and_loops(serve, engine):
     busy = []
     server = serve(lambda request: busy.append(client.health()[0].in_flight) or CHAT.answer("Yes.")(request))
-    client = LlmClient(CHAT.provider(server, limits=Limits(concurrency=2)), engine=engine, timeout=30)
+    client = make_client(CHAT.provider(server, limits=Limits(concurrency=2)), engine=engine, timeout=30)
     client.health()
     together = threading.Barrier(4)
 
@@ -204,9 +205,9 @@ def test_a_limit_holds_across_threads_and_loops(serve, engine):
     assert (len(busy), max(busy) <= 2) == (40, True)
 
 
-async def test_no_slot_is_lost_to_calls_cancelled_at_any_moment(serve, engine, stream):
+async def test_no_slot_is_lost_to_calls_cancelled_at_any_moment(serve, loop_engine, stream):
     server, pick = serve(Reply(status=None, end="hang")), random.Random(1)
-    async with LlmClient(CHAT.provider(server, limits=Limits(concurrency=4)), engine=engine) as client:
+    async with LlmClient(CHAT.provider(server, limits=Limits(concurrency=4)), engine=loop_engine) as client:
         tasks = [asyncio.create_task(ask(client, stream=stream)) for _ in range(100)]
         for task in tasks:
             for _ in range(pick.randrange(6)):

@@ -20,6 +20,7 @@ from llmclient import Bedrock, LlmClient, provider
 from tests.support.calls import ask
 from tests.support.converse import BEDROCK
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, RESPONSES
+from tests.support.threaded import make_client
 
 HEADERS = "host content-type authorization api-key x-api-key x-goog-api-key x-goog-user-project".split()
 HEADERS += ["x-amz-date", "x-amz-security-token"]
@@ -38,7 +39,7 @@ def essentials(request):
 
 async def same(server, ours, stream=False, **options):
     """Checks our request against the one that the server has just had, and gives both bodies."""
-    async with LlmClient(ours, retries=0, **options) as client:
+    async with make_client(ours, retries=0, **options) as client:
         assert (await ask(client, stream=stream)).content == "Yes."
     theirs, mine = server.requests
     assert essentials(mine) == essentials(theirs)
@@ -97,7 +98,7 @@ async def test_the_signature_covers_the_users_headers_and_query_as_they_arrive(s
     monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: datetime.datetime(2027, 1, 2))
     server, keys = serve(BEDROCK.answer("Yes.")), botocore.credentials.Credentials("AKIDINVENTED", "invented")
     options = {"region": "us-east-1", "credentials": keys, "headers": {"X-Team": "a  b"}}
-    async with LlmClient(
+    async with make_client(
         Bedrock("m:0", base_url=f"{server.url}?team=a%20b", **options), engine=engine
     ) as client:
         await ask(client, "né 雪")

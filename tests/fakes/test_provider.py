@@ -75,10 +75,10 @@ async def test_a_plain_request_and_a_preview():
     assert (request.output_schema, request.api_key, request.tool_results) == (None, None, ())
 
 
-async def test_it_opens_no_socket(monkeypatch, engine, stream):
+async def test_it_opens_no_socket(monkeypatch, loop_engine, stream):
     for name in ("socket", "getaddrinfo"):
         monkeypatch.setattr(socket, name, None)
-    async with LlmClient(FakeProvider(["Yes."]), engine=engine) as client:
+    async with LlmClient(FakeProvider(["Yes."]), engine=loop_engine) as client:
         assert (await ask(client, stream=stream)).content == "Yes."
 
 

@@ -6,6 +6,7 @@ from llmclient import InvalidRequestError, InvalidResponseError, LlmClient, Tena
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, OLLAMA, RESPONSES
 from tests.support.lookups import look_up
 from tests.support.server import json_reply
+from tests.support.threaded import make_client
 
 ANSWER_SETTINGS = {
     "max_tokens": 50,
@@ -22,7 +23,7 @@ def tide(port: str) -> str:
 
 @pytest.mark.parametrize("wire", [ANTHROPIC, RESPONSES, GEMINI], ids=repr)
 async def test_the_whole_prompt_is_counted(serve, wire, engine):
-    async with LlmClient(wire.provider(server := serve(look_up)), engine=engine) as client:
+    async with make_client(wire.provider(server := serve(look_up)), engine=engine) as client:
         assert await client.count_tokens("one two three") == 3
         tenant = Tenant("acme", system="You are Acme's.")
         count = await client.count_tokens(

@@ -21,6 +21,7 @@ from tests.support.calls import codes
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, OLLAMA, RESPONSES
 from tests.support.lookups import embeddings, look_up, packed, texts_of, vector
 from tests.support.server import Reply, json_reply
+from tests.support.threaded import make_client
 
 TEXTS = ["one fig", "two né 雪", " "]
 
@@ -36,7 +37,7 @@ async def embed(adapter, texts=TEXTS, **options):
 
 
 async def test_each_text_gets_its_vector(serve, wire, engine):
-    async with LlmClient(wire.provider(serve(look_up), name="a"), engine=engine) as client:
+    async with make_client(wire.provider(serve(look_up), name="a"), engine=engine) as client:
         result = await client.embed(TEXTS)
     assert result.vectors == [vector(text) for text in TEXTS]
     assert {type(number) for numbers in result.vectors for number in numbers} == {float}

@@ -4,10 +4,11 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from llmclient import InvalidResponseError, LlmClient, UnsupportedError
+from llmclient import InvalidResponseError, UnsupportedError
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, OLLAMA, RESPONSES
 from tests.support.lookups import MODELS, look_up
 from tests.support.server import json_reply
+from tests.support.threaded import make_client
 
 CURSORS = {ANTHROPIC: "after_id", CHAT: "after", GEMINI: "pageToken"}
 
@@ -19,7 +20,7 @@ def page(wire, name, cursor=None):
 
 
 async def listed(chain, **options):
-    async with LlmClient(chain, **{"retries": 0, **options}) as client:
+    async with make_client(chain, **{"retries": 0, **options}) as client:
         return await client.list_models()
 
 

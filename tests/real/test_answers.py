@@ -14,6 +14,7 @@ from llmclient import (
 from tests.real.prompts import CAPITALS, LONG_ANSWER, TOO_LONG
 from tests.real.servers import FORMATS, LlamaServer
 from tests.support.calls import ask, codes
+from tests.support.threaded import make_client
 
 INSTRUCTED = [
     {"role": "system", "content": "Be polite."},
@@ -24,7 +25,7 @@ INSTRUCTED = [
 
 
 async def test_a_conversation_is_answered(real, engine, stream):
-    async with LlmClient(real, engine=engine, retries=0) as client:
+    async with make_client(real, engine=engine, retries=0) as client:
         response = await ask(client, CAPITALS, stream)
     assert "Paris" in response.content
     assert (response.model, response.finish_reason, response.notes) == ("smol", "stop", ())

@@ -6,6 +6,7 @@ from llmclient import LlmClient, OpenAIChat, StreamInterruptedError, Unavailable
 from tests.real.prompts import CAPITALS, LONG_ANSWER
 from tests.real.servers import FORMATS, LlamaServer, OllamaServer
 from tests.support.calls import ask
+from tests.support.threaded import make_client
 
 
 async def interrupt(client, kill):
@@ -25,7 +26,7 @@ async def test_a_killed_server_interrupts_its_stream_and_then_the_backup_answers
     route, doomed, ollama, llama, engine
 ):
     backup = (llama if route[0] == "ollama" else ollama).provider(OpenAIChat)
-    async with LlmClient([doomed.provider(route[1]), backup], engine=engine) as client:
+    async with make_client([doomed.provider(route[1]), backup], engine=engine) as client:
         error = await interrupt(client, doomed.kill)
         assert (error.provider, type(error.__cause__)) == (doomed.name, UnavailableError)
         for stream in (False, True):

@@ -17,6 +17,7 @@ from llmclient import (
     provider,
 )
 from tests.real.servers import LlamaServer
+from tests.support.threaded import make_client
 
 TEXTS = ["The cat sat on the mat.", "Interest rates rose again.", "A cat sat on a rug."]
 
@@ -33,7 +34,7 @@ def embedder(request):
 
 
 async def test_vectors_are_in_order_and_mean_something(embedder, engine):
-    async with LlmClient(embedder, engine=engine) as client:
+    async with make_client(embedder, engine=engine) as client:
         result = await client.embed(TEXTS)
         alone = [(await client.embed(text)).vectors[0] for text in TEXTS]
     cat, rates, other_cat = result.vectors
@@ -98,6 +99,6 @@ async def test_servers_that_cannot_count_stay_healthy(ollama, llama):
 
 
 async def test_the_models_are_listed(real, engine):
-    async with LlmClient(real, engine=engine) as client:
+    async with make_client(real, engine=engine) as client:
         ids = {model.id for model in await client.list_models()}
     assert ids >= ({"smol:latest", "smol-tools:latest"} if real.name == "ollama" else {"smol"})

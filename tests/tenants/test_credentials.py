@@ -18,6 +18,7 @@ from llmclient import (
 )
 from tests.support.calls import ask
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, OLLAMA
+from tests.support.threaded import make_client
 
 
 def everything(request):
@@ -80,7 +81,7 @@ async def test_interleaved_calls_keep_their_keys_through_retries_and_fallbacks(s
     first, second = serve(CHAT.failure(500)), serve(second_time)
     chain = [CHAT.provider(first, name="a"), ANTHROPIC.provider(second, name="b")]
     tenants = [Tenant(id, {"a": f"a-{id}", "b": f"b-{id}"}, f"Be {id}.") for id in ("acme", "bolt")]
-    async with LlmClient(chain, engine=engine, breaker=None) as client:
+    async with make_client(chain, engine=engine, breaker=None) as client:
         calls = [ask(client, f"{who.id} {n}", n % 2, tenant=who) for n in range(50) for who in tenants]
         await asyncio.gather(*calls)
     assert len(first.requests) == len(second.requests) == 200
@@ -202,7 +203,7 @@ async def test_an_echoed_key_is_masked(serve, caplog):
 
 async def test_a_cookie_does_not_cross_tenants(serve, engine):
     server = serve(CHAT.answer("Yes.", headers={"set-cookie": "who=acme"}))
-    async with LlmClient(CHAT.provider(server), engine=engine) as client:
+    async with make_client(CHAT.provider(server), engine=engine) as client:
         for id in ("acme", "bolt"):
             await ask(client, tenant=Tenant(id))
     assert (server.connections, server.requests[1].headers.get("cookie")) == (1, None)

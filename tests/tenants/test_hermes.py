@@ -15,6 +15,7 @@ from llmclient import (
 )
 from tests.support.calls import ask
 from tests.support.formats import CHAT, sse
+from tests.support.threaded import make_client
 
 ACME, BOLT = Tenant("acme"), Tenant("bolt")
 EVENTS = ["hermes.tool.progress", "hermes.ui.prompt"]
@@ -34,7 +35,7 @@ def with_session(session):
 
 async def test_the_ids_go_to_hermes_alone(serve, engine, stream):
     gateway, backup = serve(CHAT.failure(503)), serve(with_session("not-a-gateways"))
-    async with LlmClient([hermes(gateway), CHAT.provider(backup)], engine=engine) as client:
+    async with make_client([hermes(gateway), CHAT.provider(backup)], engine=engine) as client:
         response = await ask(client, stream=stream, tenant=ACME, gateway_skill="stock", session="s-1")
         await ask(client, stream=stream)
     expected = {"merchant-id": "acme", "active-skill": "stock", "session-id": "s-1"}

@@ -6,6 +6,7 @@ import time
 
 from llmclient import ForbiddenHostError, LlmClient, OpenAIChat, Tenant
 from tests.support.formats import CHAT
+from tests.support.threaded import make_client
 
 
 async def test_a_setting_that_a_tenants_account_refuses_is_still_sent_for_others(serve):
@@ -24,7 +25,7 @@ async def test_tenants_refused_for_one_host_get_errors_of_their_own(serve, engin
     server = serve(CHAT.answer("Yes."))
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     own = OpenAIChat("m", base_url=f"http://shop.test:{server.port}")
-    async with LlmClient(CHAT.provider(server), engine=engine) as client:
+    async with make_client(CHAT.provider(server), engine=engine) as client:
         calls = [client.generate("Hi", tenant=Tenant(id, providers=own)) for id in ("acme", "bolt")]
         errors = await asyncio.gather(*calls, return_exceptions=True)
     assert [(type(error), error.attempts[0].tenant) for error in errors] == [

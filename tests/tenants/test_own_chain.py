@@ -25,6 +25,7 @@ from llmclient import (
 from tests.support.calls import ask, codes, until
 from tests.support.formats import CHAT
 from tests.support.server import Reply
+from tests.support.threaded import make_client
 
 LOOPBACK = ["127.0.0.1"]
 
@@ -76,7 +77,7 @@ def at(server, host="127.0.0.1", id="acme", **options):
 @pytest.mark.parametrize("secure", [False, True])
 async def test_a_private_address_sees_no_connection(serve, house, resolver, tls, engine, host, secure):
     server = serve(CHAT.answer("Yes."), tls=tls if secure else None)
-    async with LlmClient(house, engine=engine) as client:
+    async with make_client(house, engine=engine) as client:
         with pytest.raises(ForbiddenHostError, match="not a public address") as caught:
             await ask(client, tenant=at(server, host))
     assert (server.connections, len(caught.value.attempts)) == (0, 1)
@@ -85,7 +86,7 @@ async def test_a_private_address_sees_no_connection(serve, house, resolver, tls,
 @pytest.mark.parametrize("host", ["127.0.0.1", "llm.test"])
 async def test_the_operators_connection_to_the_same_url_is_not_lent(serve, resolver, engine, stream, host):
     tenant = at(server := serve(CHAT.answer("Yes.")), host)
-    async with LlmClient(tenant.providers, engine=engine) as client:
+    async with make_client(tenant.providers, engine=engine) as client:
         assert (await ask(client, stream=stream)).content == "Yes."
         with pytest.raises(ForbiddenHostError):
             await ask(client, stream=stream, tenant=tenant, hedge_after=0)
@@ -94,7 +95,7 @@ async def test_the_operators_connection_to_the_same_url_is_not_lent(serve, resol
 
 async def test_the_checked_address_is_dialled_under_the_urls_name(serve, house, resolver, tls, engine):
     server = serve(CHAT.answer("Yes."), tls=tls)
-    async with LlmClient(house, engine=engine, retries=0, allow_private_hosts=LOOPBACK) as client:
+    async with make_client(house, engine=engine, retries=0, allow_private_hosts=LOOPBACK) as client:
         assert (await ask(client, tenant=at(server, "llm.test"))).content == "Yes."
         assert resolver.asked.count("llm.test") == 1  # A second answer could differ from the checked one.
         with pytest.raises(UnavailableError, match="TLS failed"):
@@ -119,7 +120,7 @@ async def test_an_exception_for_one_port_opens_no_other_nor_does_a_redirect(serv
     inner = serve(CHAT.answer("Secret."))
     outer = serve(Reply(status=307, headers={"location": f"{inner.url}/chat/completions"}))
     allowed = [f"127.0.0.1:{outer.port}"]
-    async with LlmClient(house, engine=engine, retries=0, allow_private_hosts=allowed) as client:
+    async with make_client(house, engine=engine, retries=0, allow_private_hosts=allowed) as client:
         for server in (outer, inner):
             with pytest.raises(ProviderError):
                 await ask(client, tenant=at(server))
@@ -131,7 +132,7 @@ async def test_no_proxy_is_used(serve, house, resolver, tls, engine, monkeypatch
     proxy, server = serve(CHAT.answer("Proxy.")), serve(CHAT.answer("Yes."), tls=tls if secure else None)
     for name in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
         monkeypatch.setenv(name, proxy.url)
-    async with LlmClient(house, engine=engine, allow_private_hosts=["llm.test"]) as client:
+    async with make_client(house, engine=engine, allow_private_hosts=["llm.test"]) as client:
         assert (await ask(client, tenant=at(server, "llm.test"))).content == "Yes."
         with pytest.raises(ForbiddenHostError):
             await ask(client, tenant=at(server, "other.test"))
@@ -154,7 +155,7 @@ async def test_the_operators_http_client_is_not_used(serve, house, resolver):
 async def test_a_silent_name_server_holds_up_no_other_lookup(serve, resolver, engine):
     server = serve(CHAT.answer("Yes."))
     operators = at(server, "house.test").providers
-    async with LlmClient(operators, engine=engine, timeout=20, allow_private_hosts=LOOPBACK) as client:
+    async with make_client(operators, engine=engine, timeout=20, allow_private_hosts=LOOPBACK) as client:
         stuck = asyncio.gather(*(ask(client, tenant=at(server, "silent.test")) for _ in range(50)))
         await until(lambda: "silent.test" in resolver.asked)
         await ask(client, timeout=5)

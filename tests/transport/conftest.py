@@ -7,6 +7,8 @@ import httpx2
 import pytest
 import trustme
 
+from tests.support.threaded import ENGINES
+
 
 @pytest.fixture(autouse=True)
 def nothing_left_open(serve):
@@ -20,9 +22,7 @@ def nothing_left_open(serve):
     assert [str(warning.message) for warning in caught if warning.category is ResourceWarning] == []
 
 
-@pytest.fixture(
-    params=["aiohttp", "httpx", httpx, httpx2], ids=["aiohttp", "httpx", "own httpx", "own httpx2"]
-)
+@pytest.fixture(params=[*ENGINES, httpx, httpx2], ids=[*ENGINES, "own httpx", "own httpx2"])
 async def carrier(request, nothing_left_open):
     """Gives the client's keywords for each engine, and for each kind of client that a user may bring."""
     made = []

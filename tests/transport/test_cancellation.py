@@ -5,11 +5,16 @@ import random
 import socket
 import threading
 
+import httpx
+import httpx2
 import pytest
 
-from llmclient import LlmClient, OpenAIChat, ProviderTimeoutError, Timeouts
+from llmclient import OpenAIChat, ProviderTimeoutError, Timeouts
 from tests.support.calls import ask, until
 from tests.support.formats import CHAT
+from tests.support.threaded import LOOP_ENGINES, make_client
+
+on_a_loop = pytest.mark.parametrize("carrier", [*LOOP_ENGINES, httpx, httpx2], indirect=True)
 
 
 async def fill_the_pool(client, server, size):
@@ -26,10 +31,11 @@ async def fill_the_pool(client, server, size):
     assert [len(response.attempts) for response in await calls] == [1] * size
 
 
+@on_a_loop
 async def test_200_calls_cancelled_at_random_leave_a_pool_of_4_whole(serve, carrier, stream):
     chance = random.Random(4)
     server = serve(CHAT.stream([CHAT.delta("One ")], end="hang"))
-    async with LlmClient(CHAT.provider(server), **carrier(4)) as client:
+    async with make_client(CHAT.provider(server), **carrier(4)) as client:
         tasks = [asyncio.create_task(ask(client, f"Call {n}", stream)) for n in range(200)]
         order = sorted(range(200), key=lambda n: n + chance.uniform(0, 12))
         for n in order:
@@ -43,9 +49,10 @@ async def test_200_calls_cancelled_at_random_leave_a_pool_of_4_whole(serve, carr
     assert len(bodies) == len(set(bodies))
 
 
+@on_a_loop
 async def test_a_call_cancelled_at_each_turn_of_the_loop_frees_its_connection(serve, carrier, stream):
     server = serve(CHAT.answer("Yes."))
-    async with LlmClient(CHAT.provider(server), **carrier(1)) as client:
+    async with make_client(CHAT.provider(server), **carrier(1)) as client:
         for turns in [*range(60), *range(60, 0, -1)]:
             task = asyncio.create_task(ask(client, stream=stream))
             for _ in range(turns):
@@ -59,7 +66,7 @@ async def test_a_call_cancelled_at_each_turn_of_the_loop_frees_its_connection(se
 
 async def test_calls_beyond_the_pool_wait_their_turn_and_each_has_its_own_key(serve, carrier):
     server = serve(lambda request: CHAT.answer(request.headers["authorization"])(request))
-    async with LlmClient(CHAT.provider(server), **carrier(4)) as client:
+    async with make_client(CHAT.provider(server), **carrier(4)) as client:
         chains = [CHAT.provider(server, api_key=f"key-{n}") for n in range(60)]
         responses = await asyncio.gather(*[client.generate("Hi", providers=chain) for chain in chains])
     assert [response.content for response in responses] == [f"Bearer key-{n}" for n in range(60)]
@@ -70,7 +77,7 @@ async def test_calls_beyond_the_pool_wait_their_turn_and_each_has_its_own_key(se
 async def test_a_handshake_that_never_ends_times_out_and_is_closed(carrier, trusted, timeout):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         adapter = OpenAIChat("m", base_url=f"https://127.0.0.1:{silent.getsockname()[1]}")
-        async with LlmClient(adapter, retries=0, timeout=timeout, **carrier()) as client:
+        async with make_client(adapter, retries=0, timeout=timeout, **carrier()) as client:
             with pytest.raises(ProviderTimeoutError) as caught:
                 await client.generate("Hi")
             await asyncio.sleep(0.02)

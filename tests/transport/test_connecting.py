@@ -9,7 +9,6 @@ import pytest
 
 from llmclient import (
     ConfigurationError,
-    LlmClient,
     OpenAIChat,
     ProviderTimeoutError,
     Tenant,
@@ -18,12 +17,15 @@ from llmclient import (
 )
 from tests.support.formats import CHAT
 from tests.support.server import Reply
+from tests.support.threaded import make_client
 
 QUICK = Timeouts(connect=0.1, attempt=20)
 
 
 async def ask(url, engine, timeout=20):
-    async with LlmClient(OpenAIChat("m", base_url=url), engine=engine, retries=0, timeout=timeout) as client:
+    async with make_client(
+        OpenAIChat("m", base_url=url), engine=engine, retries=0, timeout=timeout
+    ) as client:
         return await client.generate("Hi")
 
 
@@ -38,7 +40,7 @@ async def test_the_connect_timeout_covers_a_silent_name_server(engine, guarded, 
     monkeypatch.setattr(socket, "getaddrinfo", never)
     adapter = OpenAIChat("m", base_url="https://silent.invalid")
     options = {"tenant": Tenant("acme", providers=[adapter])} if guarded else {}
-    async with LlmClient(adapter, engine=engine, retries=0, timeout=QUICK) as client:
+    async with make_client(adapter, engine=engine, retries=0, timeout=QUICK) as client:
         try:
             with pytest.raises(ProviderTimeoutError, match="no connection within"):
                 await client.generate("Hi", **options)

@@ -7,14 +7,15 @@ import socket
 
 import pytest
 
-from llmclient import ConfigurationError, LlmClient, OpenAIChat, UnavailableError
+from llmclient import ConfigurationError, OpenAIChat, UnavailableError
 from llmclient.transport.environment import proxy_for
 from tests.support.calls import ask
 from tests.support.formats import CHAT
+from tests.support.threaded import make_client
 
 
 async def answer(adapter, engine, stream=False):
-    async with LlmClient(adapter, engine=engine, retries=0) as client:
+    async with make_client(adapter, engine=engine, retries=0) as client:
         return (await ask(client, stream=stream)).content
 
 
@@ -63,7 +64,8 @@ def test_no_proxy_takes_an_ipv6_address(host, listed, monkeypatch):
     assert proxy_for("http", host) is None
 
 
-async def test_tls_is_tunnelled_and_the_proxy_sees_no_key(serve, engine, tls, trusted, monkeypatch):
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_tls_is_tunnelled_and_the_proxy_sees_no_key(serve, engine, scheme, tls, trusted, monkeypatch):
     server, heads, tunnels = serve(CHAT.answer("Yes."), tls=tls), [], []
 
     async def pipe(reader, writer):
@@ -78,8 +80,10 @@ async def test_tls_is_tunnelled_and_the_proxy_sees_no_key(serve, engine, tls, tr
         writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
         await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
 
-    async with await asyncio.start_server(tunnel, "127.0.0.1", 0) as proxy:
-        monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+    async with await asyncio.start_server(
+        tunnel, "127.0.0.1", 0, ssl=tls if scheme == "https" else None
+    ) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", f"{scheme}://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
         assert await answer(CHAT.provider(server), engine, stream=True) == "Yes."
         await asyncio.gather(*tunnels)
     assert heads[0].startswith(b"CONNECT 127.0.0.1:%d " % server.port)

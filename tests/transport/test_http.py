@@ -12,7 +12,6 @@ import pytest
 from llmclient import (
     ClientClosedError,
     InvalidResponseError,
-    LlmClient,
     OpenAIChat,
     StreamInterruptedError,
     UnavailableError,
@@ -20,19 +19,20 @@ from llmclient import (
 from tests.support.calls import ask, until
 from tests.support.formats import CHAT
 from tests.support.server import Reply
+from tests.support.threaded import make_client
 
 DROP = Reply(status=None, end="close")
 
 
 async def test_the_engines_own_timeouts_are_off(serve, carrier, stream):
-    async with LlmClient(CHAT.provider(serve(CHAT.answer("Yes.", delay=0.03))), **carrier()) as client:
+    async with make_client(CHAT.provider(serve(CHAT.answer("Yes.", delay=0.03))), **carrier()) as client:
         assert len((await ask(client, stream=stream)).attempts) == 1
 
 
 async def test_a_redirect_is_not_followed(serve, carrier):
     elsewhere = serve(CHAT.answer("Yes."))
     server = serve(Reply(status=307, headers={"location": elsewhere.url}))
-    async with LlmClient(CHAT.provider(server), **carrier()) as client:
+    async with make_client(CHAT.provider(server), **carrier()) as client:
         with pytest.raises(InvalidResponseError, match="307"):
             await client.generate("Hi")
     assert (len(server.requests), elsewhere.connections) == (1, 0)
@@ -44,7 +44,9 @@ async def test_no_cookie_or_netrc_entry_is_sent(serve, carrier, tmp_path, monkey
     monkeypatch.setenv("HOME", str(tmp_path))
     server = serve(CHAT.answer("Yes.", headers={"set-cookie": "who=me; Path=/"}))
     # By name, since some jars take no cookie from an address.
-    async with LlmClient(OpenAIChat("m", base_url=f"http://localhost:{server.port}"), **carrier()) as client:
+    async with make_client(
+        OpenAIChat("m", base_url=f"http://localhost:{server.port}"), **carrier()
+    ) as client:
         await client.generate("Hi")
         await client.generate("Hi")
     assert not {"cookie", "authorization"} & server.requests[1].headers.keys()
@@ -53,7 +55,7 @@ async def test_no_cookie_or_netrc_entry_is_sent(serve, carrier, tmp_path, monkey
 @pytest.mark.parametrize("end", ["close", "reset"])
 async def test_a_dead_reused_connection_is_tried_again_unseen(serve, carrier, stream, end):
     server = serve(CHAT.answer("One."), Reply(status=None, end=end), CHAT.answer("Two."))
-    async with LlmClient(CHAT.provider(server), retries=0, **carrier()) as client:
+    async with make_client(CHAT.provider(server), retries=0, **carrier()) as client:
         await client.generate("Hi")
         response = await ask(client, stream=stream)
     assert (response.content, len(response.attempts)) == ("Two.", 1)
@@ -62,7 +64,7 @@ async def test_a_dead_reused_connection_is_tried_again_unseen(serve, carrier, st
 
 async def test_it_is_tried_again_only_once_and_a_new_connection_never(serve, carrier):
     server = serve(CHAT.answer("One."), DROP)
-    async with LlmClient(CHAT.provider(server), retries=0, **carrier()) as client:
+    async with make_client(CHAT.provider(server), retries=0, **carrier()) as client:
         await client.generate("Hi")
         for requests in (3, 4):
             with pytest.raises(UnavailableError):
@@ -73,7 +75,7 @@ async def test_it_is_tried_again_only_once_and_a_new_connection_never(serve, car
 async def test_a_server_may_drop_all_idle_connections(serve, carrier):
     together = threading.Event()
     server = serve(CHAT.answer("Yes.", delay=together))
-    async with LlmClient(CHAT.provider(server), retries=0, **carrier()) as client:
+    async with make_client(CHAT.provider(server), retries=0, **carrier()) as client:
         first = asyncio.gather(*[client.generate("Hi") for _ in range(4)])
         await until(lambda: len(server.requests) == 4)
         together.set()
@@ -86,7 +88,7 @@ async def test_a_refused_connection(carrier):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         adapter = OpenAIChat("m", base_url=f"http://127.0.0.1:{closed.getsockname()[1]}")
-        async with LlmClient(adapter, retries=0, **carrier()) as client:
+        async with make_client(adapter, retries=0, **carrier()) as client:
             with pytest.raises(UnavailableError, match="cannot connect: Connection refused") as caught:
                 await client.generate("Hi")
     assert (caught.value.__cause__, caught.value.__context__) == (None, None)
@@ -94,7 +96,7 @@ async def test_a_refused_connection(carrier):
 
 async def test_text_that_came_before_a_break_is_kept(serve, carrier):
     server = serve(CHAT.stream([CHAT.delta("The "), CHAT.delta("kettle ")], end="close"))
-    async with LlmClient(CHAT.provider(server), **carrier()) as client:
+    async with make_client(CHAT.provider(server), **carrier()) as client:
         with pytest.raises(StreamInterruptedError) as caught:
             await ask(client, stream=True)
     assert (caught.value.partial.content, type(caught.value.__cause__)) == ("The kettle ", UnavailableError)
@@ -103,7 +105,7 @@ async def test_text_that_came_before_a_break_is_kept(serve, carrier):
 @pytest.mark.parametrize("end", ["close", "hang"])
 async def test_what_follows_the_closing_event_does_not_matter(serve, carrier, end):
     server = serve(CHAT.stream(CHAT.frames("Yes."), end=end))
-    async with LlmClient(CHAT.provider(server), **carrier()) as client:
+    async with make_client(CHAT.provider(server), **carrier()) as client:
         assert (await ask(client, stream=True)).content == "Yes."
         await until(lambda: server.open_connections == 0)
 
@@ -112,14 +114,14 @@ async def test_a_compressed_reply_and_a_large_request(serve, carrier, stream):
     body = b"".join(CHAT.frames("né ", "雪")) if stream else json.dumps(CHAT.whole("né 雪")).encode()
     packed = gzip.compress(body)
     server = serve(Reply([packed[:30], packed[30:]], headers={"content-encoding": "gzip"}))
-    async with LlmClient(CHAT.provider(server), **carrier()) as client:
+    async with make_client(CHAT.provider(server), **carrier()) as client:
         assert (await ask(client, "é" * 1_000_000, stream)).content == "né 雪"
     assert server.requests[0].json["messages"][0]["content"] == "é" * 1_000_000
 
 
 async def test_closing_the_client_closes_its_connections_and_a_later_call_opens_new_ones(serve, engine):
     server = serve(CHAT.answer("Yes."))
-    client = LlmClient(CHAT.provider(server), engine=engine)
+    client = make_client(CHAT.provider(server), engine=engine)
     for count in (1, 2):
         async with client:
             await client.generate("Hi")
@@ -130,7 +132,7 @@ async def test_closing_the_client_closes_its_connections_and_a_later_call_opens_
 @pytest.mark.parametrize("reply", [Reply(status=None, end="hang"), CHAT.stream([b": hold\n\n"], end="hang")])
 async def test_closing_the_client_ends_its_calls_and_blames_nobody(serve, engine, reply):
     primary, backup = serve(CHAT.answer("Warm."), reply), serve(CHAT.answer("Backup."))
-    client = LlmClient([CHAT.provider(primary), CHAT.provider(backup)], engine=engine, max_connections=3)
+    client = make_client([CHAT.provider(primary), CHAT.provider(backup)], engine=engine, max_connections=3)
     await client.generate("Hi")
     calls = asyncio.gather(*(client.generate("Hi") for _ in range(5)), return_exceptions=True)
     await until(lambda: len(primary.requests) == 4)
@@ -142,7 +144,7 @@ async def test_closing_the_client_ends_its_calls_and_blames_nobody(serve, engine
 
 async def test_waiting_for_our_own_connections_does_not_count_against_the_provider(serve, engine):
     server = serve(CHAT.stream(itertools.cycle([CHAT.delta("On. "), 0.01])))
-    async with LlmClient(
+    async with make_client(
         CHAT.provider(server), engine=engine, max_connections=1, timeout=0.5, retries=0
     ) as client:
         async with client.generate_stream("Hi"):

@@ -13,9 +13,9 @@ from tests.support.formats import CHAT
 STALLED = CHAT.stream([CHAT.delta("One ")], end="hang")
 
 
-def test_each_loop_closes_its_own_pool(serve, engine, stream):
+def test_each_loop_closes_its_own_pool(serve, loop_engine, stream):
     server, loops = serve(CHAT.answer("Yes.")), []
-    client = LlmClient(CHAT.provider(server), engine=engine, retries=0)
+    client = LlmClient(CHAT.provider(server), engine=loop_engine, retries=0)
 
     async def call():
         loops.append(weakref.ref(asyncio.get_running_loop()))
@@ -39,11 +39,11 @@ def test_threads_share_one_client(serve):
     asyncio.run(until(lambda: server.open_connections == 0))
 
 
-async def test_closing_in_one_thread_does_not_break_anothers_stream(serve, engine):
+async def test_closing_in_one_thread_does_not_break_anothers_stream(serve, loop_engine):
     go_on = threading.Event()
     server = serve(CHAT.stream([CHAT.delta("One "), go_on, *CHAT.frames("two.")]))
     async with (
-        LlmClient(CHAT.provider(server), engine=engine) as client,
+        LlmClient(CHAT.provider(server), engine=loop_engine) as client,
         client.generate_stream("Hi") as stream,
     ):
         await asyncio.to_thread(asyncio.run, client.aclose())
@@ -52,16 +52,16 @@ async def test_closing_in_one_thread_does_not_break_anothers_stream(serve, engin
         assert [text async for text in stream.iter_text()] == ["One ", "two."]
 
 
-async def test_a_client_that_is_dropped_closes_its_connections(serve, engine):
+async def test_a_client_that_is_dropped_closes_its_connections(serve, loop_engine):
     server = serve(CHAT.answer("Yes."))
-    await LlmClient(CHAT.provider(server), engine=engine).generate("Hi")
+    await LlmClient(CHAT.provider(server), engine=loop_engine).generate("Hi")
     gc.collect()
     await until(lambda: server.open_connections == 0)
 
 
-def test_a_stream_left_open_is_closed_with_its_loop(serve, engine):
+def test_a_stream_left_open_is_closed_with_its_loop(serve, loop_engine):
     server = serve(STALLED)
-    stream = LlmClient(CHAT.provider(server), engine=engine).generate_stream("Hi")
+    stream = LlmClient(CHAT.provider(server), engine=loop_engine).generate_stream("Hi")
     asyncio.run(stream.__anext__())
     asyncio.run(until(lambda: server.open_connections == 0))
     assert stream.partial.content == "One "

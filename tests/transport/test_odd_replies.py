@@ -8,8 +8,9 @@ import re
 
 import pytest
 
-from llmclient import InvalidResponseError, LlmClient, OpenAIChat, UnavailableError
+from llmclient import InvalidResponseError, OpenAIChat, ProviderError, UnavailableError
 from tests.support.formats import CHAT
+from tests.support.threaded import make_client
 
 BODY = json.dumps(CHAT.whole("Yes.")).encode()
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -46,7 +47,7 @@ async def talking_to(replies, engine, *, then_close=False, tls=None):
     async with await asyncio.start_server(talk, "127.0.0.1", 0, ssl=tls) as server:
         port = server.sockets[0].getsockname()[1]
         url = f"http{'s' if tls else ''}://127.0.0.1:{port}"
-        async with LlmClient(OpenAIChat("m", base_url=url), engine=engine, retries=0, timeout=20) as client:
+        async with make_client(OpenAIChat("m", base_url=url), engine=engine, retries=0, timeout=20) as client:
             yield client, connections
         await asyncio.gather(*tasks)
 
@@ -61,8 +62,10 @@ async def talking_to(replies, engine, *, then_close=False, tls=None):
         chunked([BODY]) + b"0\r\nx-trailer: 1\r\n\r\n",
         sized(gzip.compress(BODY), GZIP),
         sized(BODY, b"content-encoding: identity\r\n"),
+        sized(gzip.compress(BODY), b"Content-Encoding:  GZIP \r\n"),
+        sized(BODY).replace(b"\r\n", b"\n"),
     ],
-    ids=["1xx", "1xx apart", "long header", "Latin-1", "trailer", "gzip", "identity"],
+    ids=["1xx", "1xx apart", "long header", "Latin-1", "trailer", "gzip", "identity", "case", "bare LF"],
 )
 async def test_a_connection_serves_these_again_and_again(engine, reply):
     async with talking_to([reply, sized(BODY)] * 3, engine) as (client, connections):
@@ -111,10 +114,11 @@ async def test_a_slow_reader_loses_nothing_of_a_long_reply(engine, framing, pack
         [chunked([CHAT.delta("a")]), b"not a size\r\n"],
         [chunked([gzip.compress(CHAT.delta("a"))[:10]], GZIP), b"4\r\n\xff\xff\xff\xff\r\n"],
         sized(BODY, GZIP),
+        OK + b"x-endless: " + b"a" * 2_000_000,
         b"SSH-2.0-server\r\n\r\n",
         b"HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n",
     ],
-    ids=["chunk", "gzip midway", "not gzip", "not HTTP", "upgrade"],
+    ids=["chunk", "gzip midway", "not gzip", "endless header", "not HTTP", "upgrade"],
 )
 async def test_broken_http_fails_without_waiting_and_costs_only_its_connection(engine, reply):
     async with talking_to([reply, sized(BODY)], engine) as (client, connections):
@@ -122,3 +126,38 @@ async def test_broken_http_fails_without_waiting_and_costs_only_its_connection(e
             await client.generate("Hi")
         assert (await client.generate("Hi")).content == "Yes."
     assert len(connections) == 2
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["together", "apart"])
+async def test_a_reply_that_nobody_asked_for_is_not_given_to_the_next_call(engine, apart):
+    stray = sized(json.dumps(CHAT.whole("Someone else's.")).encode())
+    first = [sized(BODY), stray] if apart else sized(BODY) + stray
+    async with talking_to([first, sized(BODY)], engine) as (client, _):
+        assert (await client.generate("Hi")).content == "Yes."
+        await asyncio.sleep(0.1)
+        assert (await client.generate("Hi")).content == "Yes."
+
+
+@pytest.mark.parametrize("engine", ["aiohttp", "blocking"])
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
+@pytest.mark.parametrize(
+    "says", [b"HTTP/1.1 413 Large\r\ncontent-length: 0\r\n\r\n", b""], ids=["413", "nothing"]
+)
+async def test_a_server_that_stops_reading_a_large_request(engine, says, secure, tls, trusted):
+    writers = []
+
+    async def talk(reader, writer):
+        writers.append(writer)
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(says)
+
+    async with await asyncio.start_server(talk, "127.0.0.1", 0, ssl=tls if secure else None) as server:
+        url = f"http{'s' if secure else ''}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        timeout = 20 if says else 0.5
+        async with make_client(
+            OpenAIChat("m", base_url=url), engine=engine, retries=0, timeout=timeout
+        ) as client:
+            with pytest.raises(ProviderError, match="413" if says else "within 0.5 s"):
+                await client.generate("x" * 30_000_000)
+        for writer in writers:
+            writer.transport.abort()

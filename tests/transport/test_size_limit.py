@@ -7,11 +7,12 @@ import zlib
 
 import pytest
 
-from llmclient import InvalidResponseError, LlmClient
+from llmclient import InvalidResponseError
 from tests.formats.reading import failure, read
 from tests.support.calls import ask
 from tests.support.formats import CHAT, OLLAMA
 from tests.support.server import Reply
+from tests.support.threaded import make_client
 
 MB = 1024 * 1024
 BLOCK = b"x" * MB
@@ -28,7 +29,7 @@ async def test_too_much_is_refused_and_not_asked_for_again(serve, engine, stream
     start = b'data: {"a":"' if stream else b'{"a":"'
     endless = Reply(itertools.chain([start], itertools.repeat(BLOCK)))
     server = serve(Reply(packed(start), headers={"content-encoding": "gzip"}) if compressed else endless)
-    async with LlmClient(CHAT.provider(server), engine=engine) as client:
+    async with make_client(CHAT.provider(server), engine=engine) as client:
         with pytest.raises(InvalidResponseError, match="64 MB"):
             await ask(client, stream=stream)
     assert len(server.requests) == 1

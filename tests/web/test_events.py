@@ -42,9 +42,9 @@ async def look(place: str) -> str:
 
 
 @pytest.mark.parametrize("entered", [False, True])
-async def test_a_real_answer(serve, wire, engine, entered):
+async def test_a_real_answer(serve, wire, loop_engine, entered):
     server = serve(wire.answer("Hel", "lo", headers={"x-secret": "1"}))
-    async with LlmClient(wire.provider(server), engine=engine) as client:
+    async with LlmClient(wire.provider(server), engine=loop_engine) as client:
         stream = client.generate_stream("Hi")
         events = to_sse(await stream.__aenter__() if entered else stream)
         assert await read(events) == [text("Hel"), text("lo"), DONE]

@@ -67,7 +67,7 @@ class ConverseDecoder(Decoder):
         self._blocks: dict[int, tuple[dict[str, Any], list[Any]]] = {}
 
     def framer(self, head: bytes) -> Framer:
-        return WholeBody() if head[:1] in b"{[" else EventStream()
+        return WholeBody() if head[0] in b"{[" else EventStream()
 
     def on_event(self, name: bytes, data: bytes) -> None:
         if name not in _EVENTS:

@@ -86,13 +86,13 @@ _FRAME = reader(_Frame)
 
 class ChatDecoder(Decoder):
     _raw_finish: str | None = None
-    _streamed = False
     _field: str | None = None  # Where the reasoning came.
     _chunk: dict[str, str] | None = None  # What Mistral's thinking chunk held besides its text.
     _latest: Slot | None = None
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
+        self._streamed = False
         self._calls: dict[int | str, Slot] = {}  # By id, and the latest at each index.
         self._details: list[tuple[dict[str, Any], list[str]]] = []
 

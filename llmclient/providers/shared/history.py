@@ -32,7 +32,10 @@ def encode_for_wire(value: Any) -> tuple[bytes, bool]:
 
 def adapt_history(request: Request, messages: list[ChatMessage]) -> list[ChatMessage]:
     """Leave out what is empty or not this provider's, and rewrite what it would refuse."""
-    if all([type(text := m.content) is str and text.strip() and not m.name for m in messages]):
+    for message in messages:
+        if type(text := message.content) is not str or not text or text.isspace() or message.name:
+            break
+    else:
         return messages  # Nothing below changes plain text.
     kept = [adapted for message in messages if (adapted := _without_blanks(request, message))]
     return [turn for message in pair_results(request, kept) for turn in _adapt_turn(request, message)]

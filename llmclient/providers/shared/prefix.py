@@ -55,7 +55,10 @@ def prefix_of(request: Request) -> str:
 
 def drop_stale_reasoning(request: Request) -> None:
     messages = request.messages
-    if not any([type(m.content) is not str and m.role == "assistant" and _is_bound(m) for m in messages]):
+    for message in messages:
+        if type(message.content) is not str and message.role == "assistant" and _is_bound(message):
+            break
+    else:
         return
     prefix = _Prefix(request)
     request.messages = []

@@ -1,5 +1,6 @@
 """Fitting a call's settings, tools and typed output to what the provider takes."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ def fit_settings(request: Request, settings: Mapping[str, Any]) -> None:
     if "tools" in settings or "tool_choice" in settings:
         _fit_tools(request, settings)
     for name in _WIRE_SETTINGS:
-        if settings.get(name, ()) != ():
+        if name in settings and settings[name] != ():
             _fit_setting(request, name, settings[name])
 
 
@@ -145,14 +146,14 @@ def fit_output(request: Request, output: Output) -> None:
         mode, why = "prompt", "there is no schema mode beside these tools"
     elif quirks["schema_refused"]:
         mode, why = "prompt", "this provider refused it"
-    shown = output.schema
+    shown_in = None  # The dialect in which the model is shown the schema, if not as it was written.
     if mode in ("native", "both"):
         fitted = fit(output, quirks["dialect"])
         # Only OpenAI's format takes a schema without promising to follow it.
         if fitted.misfit and quirks["dialect"] != "openai":
             mode, why = "prompt", f"this provider cannot enforce it: {fitted.misfit}"
         else:
-            shown = request.schema = fitted.schema
+            shown_in, request.schema = quirks["dialect"], fitted.schema
             request.strict, request.wrapped = fitted.misfit is None, fitted.wrapped
             if fitted.misfit:
                 request.note("schema_not_strict", f"the schema is only checked here: {fitted.misfit}")
@@ -160,12 +161,15 @@ def fit_output(request: Request, output: Output) -> None:
                 request.note("schema_rewritten", f"only checked here: {', '.join(fitted.left_off)}")
             if fitted.made_required:
                 request.note("schema_rewritten", "optional properties were made required")
-    elif mode == "json_object":
-        fitted = fit(output, "openai")
-        if fitted.wrapped:
-            shown, request.wrapped = fitted.schema, True
+    elif mode == "json_object" and fit(output, "openai").wrapped:
+        shown_in, request.wrapped = "openai", True
     if request.wrapped:
         request.note("schema_wrapped", "the output was asked for inside an object, under 'value'")
     if mode != "native":
         request.note("schema_in_prompt", f"the output's schema was put in the prompt: {why}")
-        add_to_preamble(request, _ASK_FOR_JSON + codec.to_text(shown))
+        add_to_preamble(request, _asking_for(output, shown_in))
+
+
+@functools.lru_cache(maxsize=512)
+def _asking_for(output: Output, dialect: str | None) -> str:
+    return _ASK_FOR_JSON + codec.to_text(output.schema if dialect is None else fit(output, dialect).schema)

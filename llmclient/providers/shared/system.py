@@ -50,7 +50,7 @@ def place_system(request: Request, leading: list[ChatMessage], fallback: str | N
     if len(late) == len(turns):
         *leading, last = *leading, *late
         turns, late, mode = [last], [last], "user"
-    preamble = _preamble(request, leading, fallback)
+    preamble = _preamble(request, leading, fallback) if leading or fallback else ()
     if leading or late:
         _note_names(request, [*leading, *late] if mode == "user" else leading)
     placed: list[ChatMessage] = []
@@ -68,11 +68,11 @@ def place_system(request: Request, leading: list[ChatMessage], fallback: str | N
 
 
 def add_to_preamble(request: Request, text: str) -> None:
-    request.preamble = _texts([ChatMessage("system", [*request.preamble, Text(text)])])
+    request.preamble = _fused([*request.preamble, Text(text)])
 
 
 def put_before_preamble(request: Request, text: str) -> None:
-    request.preamble = _texts([ChatMessage("system", [Text(text), *request.preamble])])
+    request.preamble = _fused([Text(text), *request.preamble])
 
 
 def _preamble(request: Request, leading: list[ChatMessage], fallback: str | None) -> tuple[Text, ...]:
@@ -94,7 +94,10 @@ def _note_names(request: Request, moved: list[ChatMessage]) -> None:
 
 
 def _texts(messages: Iterable[ChatMessage]) -> tuple[Text, ...]:
-    parts = [p for message in messages for p in message.parts if isinstance(p, Text) and not is_blank(p.text)]
+    return _fused([p for m in messages for p in m.parts if isinstance(p, Text) and not is_blank(p.text)])
+
+
+def _fused(parts: list[Text]) -> tuple[Text, ...]:
     return cast("tuple[Text, ...]", tuple(fuse_texts(parts) if len(parts) > 1 else parts))
 
 

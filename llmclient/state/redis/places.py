@@ -17,7 +17,7 @@ class Places:
         return bool(self._queues)
 
     def is_waiting(self, claim: Claim) -> bool:
-        return (claim.line, claim.tenant) in self._lines
+        return (claim.line, claim.tenant) in self._lines.open
 
     def add(self, claim: Claim, queues: Iterable[str]) -> None:
         with self._lock:
@@ -29,7 +29,7 @@ class Places:
         deserted = []
         with self._lock:
             for name in list(self._queues) if queue is None else [queue]:
-                waiting = {key for key in self._queues.pop(name, ()) if key in self._lines}
+                waiting = {key for key in self._queues.pop(name, ()) if key in self._lines.open}
                 for line, tenant in waiting:
                     self._lines.wake(line)
                     self._lines.wake((None, tenant))

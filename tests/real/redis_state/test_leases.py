@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmclient import Budget, Limits, LlmClient, RedisState, Tenant
+from llmclient import Budget, ClientClosedError, Limits, LlmClient, RedisState, SyncLlmClient, Tenant
 from llmclient.state.interface import Charge, Grant, Result
 from tests.state.world import DOWN, HEALTHY, attempt, budgeted, charged, claim, fixed, granted, take
 from tests.support.calls import until
@@ -196,3 +196,21 @@ async def test_a_storm_of_cancelled_and_hedged_calls_leaves_nothing_held(server,
     for client in clients:
         await client.aclose()
     assert (server.admin.keys("*:busy"), server.admin.keys("*:leases"), account(server)[1]) == ([], [], 0)
+
+
+def test_blocking_callers_share_a_limit_and_closing_settles_their_calls(serve, server):
+    provider = serve(CHAT.answer("Yes.", delay=0.002))
+    tenant = Tenant("shop", budget=Budget(tokens=100_000))
+    chain = CHAT.provider(provider, limits=Limits(concurrency=2))
+    client = SyncLlmClient(chain, state=RedisState(server.url, timeout=30), defaults={"max_tokens": 50})
+    with ThreadPoolExecutor(8) as pool:
+        responses = list(pool.map(lambda _: client.generate("Hi", tenant=tenant), range(40)))
+        assert provider.connections <= 2
+        provider.script(CHAT.stream([], end="hang"))
+        cut = pool.submit(client.generate, "Hi", tenant=tenant)
+        asyncio.run(until(lambda: len(provider.requests) == 41))
+        client.close()
+        with pytest.raises(ClientClosedError):
+            cut.result(10)
+    spent, reserved = account(server)
+    assert (spent > sum(response.usage.total_tokens for response in responses), reserved) == (True, 0)

@@ -1,0 +1,126 @@
+"""A connection that its caller's thread reads, with no event loop in between."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import os
+import selectors
+import socket
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from llmclient.core.runtime import Expired, Runtime
+from llmclient.core.timer import Timer
+from llmclient.transport.connection import READ_SIZE, Connection, Pieces
+from llmclient.transport.tls import Session
+from llmclient.wire.http import BrokenHttp
+
+# Not epoll or kqueue, whose registrations a forked child would share with its parent.
+Selector: type[selectors.BaseSelector] = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
+
+
+class BlockingConnection(Connection):
+    """Takes over the socket and the TLS sessions of a transport that has just connected.
+
+    The socket has no timeout, which would cost a second system call for each token. At the caller's
+    deadline the loop's timer shuts it down.
+    """
+
+    def __init__(self, transport: asyncio.Transport, sessions: Sequence[Session], timer: Timer) -> None:
+        super().__init__()
+        try:
+            self._socket: socket.socket = transport.get_extra_info("socket").dup()
+        finally:
+            transport.abort()
+        self.deadline = math.inf  # Of the wait that is going on.
+        self._running: Any = None  # The runtime of the call that has it.
+        self._unsent = False
+        self._socket.setblocking(True)
+        self._sessions = sessions[::-1]  # A proxy's wraps the server's.
+        self._feed = self.replies.feed
+        for session in self._sessions:
+            self._feed = functools.partial(session.open, self._feed)
+        self._selector = Selector()
+        self._selector.register(self._socket, selectors.EVENT_READ)
+        self._lock = threading.RLock()  # Between the timer's thread and the caller's.
+        self._timer = timer
+        timer.waiting.add(self)
+
+    def send(self, pieces: Pieces, running: Runtime) -> None:
+        self.replies.expect()
+        self._running, running.cut_connection = running, functools.partial(self._cut, id(running))
+        self._set_alarm()
+        for piece in pieces:
+            for session in self._sessions:
+                piece = session.seal(piece)
+            self._write(piece)
+        self.deadline = math.inf
+
+    def receive(self) -> None:
+        self._set_alarm()
+        try:
+            data = self._socket.recv(READ_SIZE)
+            self.deadline = math.inf
+            if self.error is None:
+                self._feed(data)
+        except (OSError, BrokenHttp) as error:
+            self.error = self.error or error.with_traceback(None)
+
+    def is_usable(self) -> bool:
+        with self._lock:
+            self._running = None
+            return self.error is None and not self._unsent and not self._selector.select(0)
+
+    def expire(self, now: float) -> None:
+        with self._lock:
+            if self.deadline <= now:
+                self.interrupt(Expired())
+            elif self.error is None:  # The bytes came just in time.
+                self._timer.waiting.add(self)
+
+    def interrupt(self, error: Exception) -> None:
+        """This leaves the socket to its reader: closed here, its number could go to another connection."""
+        with self._lock, contextlib.suppress(OSError):
+            self.error = self.error or error
+            self._socket.shutdown(socket.SHUT_RDWR)
+            if os.name == "nt":  # Nothing else wakes a reader there.
+                self._socket.close()
+
+    def abort(self) -> None:
+        with self._lock:
+            super().abort()
+            self._timer.waiting.discard(self)
+            self._socket.close()
+
+    def _cut(self, whose: int, error: Exception) -> None:
+        with self._lock:
+            if id(self._running) == whose:  # Another call may have it by now.
+                self.interrupt(error)
+
+    def _set_alarm(self) -> None:
+        self.deadline = self._running.deadline
+        if self.deadline < self._timer.set_for:
+            self._timer.ask_for(self.deadline)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        while not self._unsent:
+            try:
+                if (sent := self._socket.send(data, _DONT_WAIT)) == len(data):
+                    return
+                data = memoryview(data)[sent:]
+            except BlockingIOError:
+                self._wait_for_room()
+            except OSError:  # Reading will tell why: the server may have answered first.
+                self._unsent = True
+
+    def _wait_for_room(self) -> None:
+        with Selector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            ready = selector.select()
+        if any(events & selectors.EVENT_READ for _, events in ready):
+            self.receive()
+            self._set_alarm()
+        self._unsent = self.error is not None or self.replies.done or self.replies.status >= 300

@@ -1,0 +1,105 @@
+"""An open connection of the default engine, and the kind that an event loop reads."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, TypeAlias
+
+from llmclient.core.runtime import Runtime
+from llmclient.wire.http import BrokenHttp, Replies
+
+Pieces: TypeAlias = tuple[bytes | memoryview, ...]
+
+READ_SIZE = 64 * 1024
+_MOST_UNREAD = 8 * READ_SIZE
+
+
+class Connection:
+    """What arrives goes into `replies`, and what ends the connection into `error`."""
+
+    def __init__(self) -> None:
+        self.replies = Replies()
+        self.error: Exception | None = None
+
+    def send(self, pieces: Pieces, running: Runtime) -> None:
+        """Write a request. This gives way to an early reply: a server may refuse before it has read all."""
+        raise NotImplementedError
+
+    def receive(self) -> Awaitable[None] | None:
+        """Get more of the reply, or an error. Await the result, if there is one."""
+        raise NotImplementedError
+
+    def is_usable(self) -> bool:
+        """Whether it can take another request. One that was sent something while idle cannot."""
+        raise NotImplementedError
+
+    def interrupt(self, error: Exception) -> None:
+        """End it without waiting for unsent bytes or a TLS goodbye, and wake its reader."""
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        """End it, and free what it holds. This is for whoever has it in hand."""
+        self.interrupt(ConnectionAbortedError())
+
+
+class LoopConnection(Connection, asyncio.Protocol):
+    def __init__(self, transport: asyncio.Transport) -> None:
+        super().__init__()
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+        self._unread = 0
+        transport.set_protocol(self)
+        # asyncio allocates `max_size` bytes for every read, and its 256 KiB costs an mmap for each token.
+        reader: Any = getattr(transport, "_ssl_protocol", transport)
+        if hasattr(reader, "max_size"):
+            reader.max_size = READ_SIZE
+
+    def send(self, pieces: Pieces, running: Runtime) -> None:
+        self.replies.expect()
+        for piece in pieces:
+            self._transport.write(piece)
+
+    def receive(self) -> Awaitable[None]:
+        if self._unread:
+            self._catch_up()
+        self._waiter = asyncio.Future(loop=self._loop)
+        return self._waiter
+
+    def is_usable(self) -> bool:
+        if self.error is not None or self._transport.is_closing():
+            return False
+        if self._unread:
+            self._catch_up()  # Paused, it would not hear of what happens while it is idle.
+        return not self._transport.get_write_buffer_size()
+
+    def interrupt(self, error: Exception) -> None:
+        self._end(error)
+        self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self.replies.feed(data)
+        except BrokenHttp as error:
+            return self.interrupt(error.with_traceback(None))
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
+        elif data:
+            self._unread += len(data)
+            if self._unread > _MOST_UNREAD:
+                self._transport.pause_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if exc is None and self.error is None:
+            self.data_received(b"")
+        self._end(exc or ConnectionAbortedError())
+
+    def _catch_up(self) -> None:
+        if self._unread > _MOST_UNREAD:
+            self._transport.resume_reading()
+        self._unread = 0
+
+    def _end(self, error: Exception) -> None:
+        self.error = self.error or error
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,79 @@
+"""The authorities that both engines trust, and TLS sessions apart from their sockets."""
+
+import contextlib
+import contextvars
+import functools
+import os
+import ssl
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llmclient.core.errors import ConfigurationError
+
+_RECORD = 16 * 1024
+_begun: contextvars.ContextVar[list["Session"] | None] = contextvars.ContextVar("begun", default=None)
+
+
+class Session:
+    """Encrypts and decrypts for one connection. It does no I/O."""
+
+    def __init__(self, state: ssl.SSLObject, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO) -> None:
+        self._state, self._incoming, self._outgoing = state, incoming, outgoing
+
+    def seal(self, data: bytes | memoryview) -> bytes:
+        left = memoryview(data)
+        while left:
+            left = left[self._state.write(left) :]
+        return self._outgoing.read()
+
+    def open(self, feed: Callable[[bytes], None], data: bytes) -> None:
+        """Give `feed` what each whole record holds. For both, no bytes mean the end."""
+        if not data:
+            return feed(data)
+        self._incoming.write(data)
+        while data and self._incoming.pending:
+            try:
+                data = self._state.read(_RECORD)
+            except ssl.SSLWantReadError:
+                return
+            feed(data)
+
+
+@contextlib.contextmanager
+def sessions_begun() -> Iterator[list[Session]]:
+    """Collects the sessions that this task begins inside the block, oldest first."""
+    sessions: list[Session] = []
+    token = _begun.set(sessions)
+    try:
+        yield sessions
+    finally:
+        _begun.reset(token)
+
+
+def tls_context() -> ssl.SSLContext:
+    """Trusts `SSL_CERT_FILE` and `SSL_CERT_DIR` if set, and otherwise the system's and certifi's roots."""
+    return _tls_context(os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None)
+
+
+@functools.lru_cache(maxsize=4)
+def _tls_context(file: str | None, folder: str | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=file, capath=folder)
+    except OSError as error:
+        raise ConfigurationError(f"cannot load SSL_CERT_FILE or SSL_CERT_DIR: {error}") from None
+    if not (file or folder):
+        import certifi
+
+        context.load_verify_locations(certifi.where())
+    context.set_alpn_protocols(["http/1.1"])
+    wrap = context.wrap_bio
+
+    def wrap_and_tell(incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *more: Any, **named: Any) -> Any:
+        """asyncio has no public way to a session's buffers."""
+        state = wrap(incoming, outgoing, *more, **named)
+        if (sessions := _begun.get()) is not None:
+            sessions.append(Session(state, incoming, outgoing))
+        return state
+
+    context.wrap_bio = wrap_and_tell  # type: ignore[method-assign]
+    return context
