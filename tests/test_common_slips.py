@@ -1,5 +1,6 @@
 """What people bring from other libraries is read, or refused with the way to say it here."""
 
+import contextlib
 import json
 from decimal import Decimal
 
@@ -126,6 +127,25 @@ async def test_output_holds_only_finite_numbers(number):
     client = LlmClient(FakeProvider(f'{{"totals": [1, {number}]}}'))
     with pytest.raises(OutputValidationError, match=r"totals\.1: .*finite"):
         await client.generate("Hi", output=dict[str, list[float]])
+
+
+@pytest.mark.parametrize(
+    ("number", "valid"), [("19.99", True), ("9" * 400, True), ("19.995", False)], ids=["price", "huge", "not"]
+)
+async def test_a_multiple_is_judged_by_the_numbers_as_written(number, valid):
+    client = LlmClient(FakeProvider(f"[{number}]"), defaults={"output_retries": 0})
+    with contextlib.nullcontext() if valid else pytest.raises(OutputValidationError, match="multiple"):
+        response = await client.generate("Hi", output={"type": "array", "items": {"multipleOf": 0.01}})
+        assert response.output == [json.loads(number)]
+
+
+async def test_partial_values_hold_no_nan():
+    client = LlmClient(FakeProvider([['["a", ', "NaN]"]]), defaults={"output_retries": 0})
+    values = []
+    with pytest.raises(OutputValidationError):
+        async for event in client.generate_stream("Hi", output=list[str | float]):
+            values += [event.value] if event.type == "partial" else []
+    assert values == [["a"]]
 
 
 async def test_a_price_may_name_the_model_behind_a_deployment():

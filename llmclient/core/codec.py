@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,14 +26,15 @@ OBJECT = msgspec.json.Decoder(dict[str, Any])
 MALFORMED = (ValueError, msgspec.DecodeError, RecursionError)
 
 
-def decode(data: bytes | str, decoder: msgspec.json.Decoder[T]) -> T:
+def decode(data: bytes | str, decoder: msgspec.json.Decoder[T], constant: Callable[[str], Any] = float) -> T:
+    """`constant` reads NaN and Infinity, which are not JSON but which servers in Python write."""
     try:
         return decoder.decode(data)
     except msgspec.ValidationError:
         raise
     except (msgspec.DecodeError, UnicodeError):
         # Servers that count in UTF-16 cut an emoji between two deltas. Only `json` reads the halves.
-        value: T = msgspec.convert(json.loads(data), decoder.type)
+        value: T = msgspec.convert(json.loads(data, parse_constant=constant), decoder.type)
         return value
 
 
@@ -57,6 +59,12 @@ def encode_mended(value: Any) -> tuple[bytes, bool]:
 
 def to_text(value: Any) -> str:
     return encode_mended(value)[0].decode()
+
+
+def as_received(value: Any) -> str:
+    """As `to_text`, but NaN and Infinity stay what they are, where msgspec writes null."""
+    text = to_text(value)
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")) if "null" in text else text
 
 
 def digest(*values: Any) -> str:

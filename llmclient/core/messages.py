@@ -53,7 +53,10 @@ class ToolCall(_Stored, frozen=True, tag="tool_call"):
     def parse(cls, id: str, name: str, raw: str) -> Self:
         """Make a call from arguments written as JSON text. Blank text and `null` mean no arguments."""
         try:
-            return cls(id, name, {} if raw.strip() in ("", "null") else codec.decode(raw, codec.OBJECT))
+            blank = raw.strip() in ("", "null")
+            return cls(
+                id, name, {} if blank else codec.decode(raw, codec.OBJECT, constant=int)
+            )  # int refuses NaN.
         except codec.MALFORMED:
             return cls(id, name, None, raw)
 

@@ -142,7 +142,8 @@ def _from_schema(encoded: bytes) -> Output:
         raise InvalidRequestError(f"output is not a valid JSON schema: {error.message}") from None
     # An empty registry, since the default one downloads remote references.
     registry: Any = referencing.Registry()
-    validator = kind(schema, registry=registry, format_checker=kind.FORMAT_CHECKER)
+    exact = jsonschema.validators.extend(kind, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+    validator = exact(schema, registry=registry, format_checker=kind.FORMAT_CHECKER)
     root = referencing.Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
     try:
         _follow_references(root, registry.resolver_with_root(root))
@@ -163,6 +164,16 @@ def _from_schema(encoded: bytes) -> Output:
         return value
 
     return Output(schema, check)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: object) -> Iterator[Exception]:
+    """By the numbers as written: in floats, 19.99 is no multiple of 0.01."""
+    from fractions import Fraction
+
+    import jsonschema
+
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step!r}")
 
 
 def _follow_references(resource: Any, resolver: Any) -> None:

@@ -155,7 +155,7 @@ class Draft:
         slot = self.start_call(id, name)
         slot.replay = replay
         if arguments is not None:
-            slot.pieces.append(arguments if isinstance(arguments, str) else codec.to_text(arguments))
+            slot.pieces.append(arguments if isinstance(arguments, str) else codec.as_received(arguments))
         self.end_call(slot)
 
     def finish(self, reason: FinishReason, raw: str | None) -> None:

@@ -76,7 +76,9 @@ class Partials:
         self._pieces = [text]
         opening = _OPENING.match(text)
         try:
-            value = from_json(text[opening.end() if opening else 0 :], allow_partial="trailing-strings")
+            value = from_json(
+                text[opening.end() if opening else 0 :], allow_inf_nan=False, allow_partial="trailing-strings"
+            )
         except ValueError:
             value = None
         if self._wrapped and isinstance(value, dict) and value.keys() <= {WRAPPER_KEY}:

@@ -167,3 +167,11 @@ def test_media_stays_in_its_result_or_follows_it(wire):
 @pytest.mark.parametrize("content", ["No such port.", "", IMAGE])
 def test_the_model_can_tell_an_error(wire, content):
     assert "error" in json.dumps(turns(returning(wire.adapter, content, is_error=True).body)[2]).lower()
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity"])
+async def test_arguments_with_a_number_that_json_lacks_are_broken(serve, wire, stream, number):
+    server = serve(says(wire, Call("a", arguments={"port": None, "depth": float(number)})))
+    async with LlmClient(wire.provider(server)) as client:
+        [call] = (await ask(client, stream=stream, tools=[tide])).tool_calls
+    assert (call.arguments, number in call.raw_arguments) == (None, True)

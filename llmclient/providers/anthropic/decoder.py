@@ -154,7 +154,7 @@ class AnthropicDecoder(Decoder):
         block, fragments = self._blocks.pop(index, ({}, []))
         if (call := self._calls.pop(index, None)) is not None:
             if not call.pieces and block.get("input"):
-                call.pieces.append(codec.to_text(block["input"]))
+                call.pieces.append(codec.as_received(block["input"]))
             if call.pieces:
                 self.draft.end_call(call)
             else:

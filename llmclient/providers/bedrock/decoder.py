@@ -145,7 +145,7 @@ class ConverseDecoder(Decoder):
                 raise malformed("the model called a tool, though it was offered none", BAD_ANSWER)
             slot = self._calls[index] = self.draft.start_call(call.get("toolUseId"), call.get("name"))
             if call.get("input"):
-                slot.pieces.append(codec.to_text(call["input"]))
+                slot.pieces.append(codec.as_received(call["input"]))
         elif block.keys() & {"toolUse", "toolResult"}:
             self.draft.opaque(block)  # The provider's own tools at work.
             self._blocks[index] = (block, [])

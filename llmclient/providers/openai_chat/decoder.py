@@ -226,7 +226,7 @@ class ChatDecoder(Decoder):
             slot.replay = {"extra_content": call.extra_content}
         if (arguments := function.arguments) is not None:
             self.draft.add_arguments(
-                slot, arguments if isinstance(arguments, str) else codec.to_text(arguments)
+                slot, arguments if isinstance(arguments, str) else codec.as_received(arguments)
             )
 
     def _continued(self, call: _Call, function: _Function) -> Slot | None:

@@ -114,7 +114,7 @@ class ResponsesDecoder(Decoder):
                 slot = draft.start_call(item.get("call_id") or item.get("id"), item.get("name"))
                 arguments, slot.replay = item.get("arguments") or "", own
                 draft.add_arguments(
-                    slot, arguments if isinstance(arguments, str) else codec.to_text(arguments)
+                    slot, arguments if isinstance(arguments, str) else codec.as_received(arguments)
                 )
                 if item.get("status") != "incomplete":
                     draft.end_call(slot)
