@@ -219,12 +219,13 @@ def test_a_providers_own_engine_and_the_wait_between_rounds():
 
 
 @pytest.mark.parametrize("reply", [hanging, lambda: Reply(status=None, end="hang")], ids=["body", "headers"])
-def test_another_thread_may_close_a_stream_that_is_being_read(serve, loop_engine, reply):
+@pytest.mark.parametrize("hedge_after", [None, 30])
+def test_another_thread_may_close_a_stream_that_is_being_read(serve, loop_engine, reply, hedge_after):
     server, backup = serve(reply(), echo), serve(echo)
     with SyncLlmClient([CHAT.provider(server), CHAT.provider(backup)], engine=loop_engine) as client:
-        stream = client.generate_stream("Hi")
+        stream = client.generate_stream("Hi", hedge_after=hedge_after)
         with ThreadPoolExecutor(1) as pool:
-            reading = pool.submit(list, stream)
+            reading = pool.submit(lambda: list(stream.__enter__()))
             wait_until(lambda: server.requests)
             stream.close()
             assert "done" not in [event.type for event in reading.result(10)]
@@ -378,3 +379,64 @@ def test_ctrl_c_in_a_queue_loses_no_slot(serve):
         print(client.generate("next").content)
     """
     assert run_script(script, server) == ["stopped", "next"]
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGALRM"])
+def test_an_interrupt_at_any_line_loses_no_slot(serve, stream, name):
+    """A trace function raises the signal at each line of a call in turn."""
+    script = f"""
+        import itertools, signal, sys
+        signal.signal(signal.{name}, signal.default_int_handler)
+        provider = OpenAIChat("m", base_url=URL, limits=Limits(concurrency=1))
+        client = SyncLlmClient(provider, timeout=10, retries=0, max_connections=1)
+
+        def count(frame, event, argument):
+            global left
+            if event == "line" and "llmclient" in frame.f_globals["__name__"] and not (left := left - 1):
+                # As Python does: the handler is given the frame that was running.
+                signal.getsignal(signal.{name})(signal.{name}, frame)
+            return count
+
+        for left in itertools.count(1, 3):
+            assert client.generate("Ready?").content == "Ready?"
+            answer = client.generate_stream("Hi")
+            try:
+                sys.settrace(count)
+                list(answer) if {stream} else client.generate("Hi")
+            except KeyboardInterrupt:
+                assert left <= 0
+            else:
+                break
+            finally:
+                sys.settrace(None)
+                answer.close()
+        print(left > 0, client.health()[0].in_flight, signal.getsignal(signal.{name}).__name__)
+    """
+    assert run_script(script, serve(echo)) == ["True", "0", "default_int_handler"]
+
+
+def test_ctrl_c_reaches_a_callback_at_once_and_a_handler_that_does_not_raise_changes_nothing(serve):
+    script = """
+        import signal, time
+        def slow(response):
+            signal.raise_signal(signal.SIGINT)
+            print("went-on")
+            return True
+        client = SyncLlmClient(OpenAIChat("m", base_url=URL))
+        for handler in (signal.default_int_handler, lambda *_: print("noted")):
+            signal.signal(signal.SIGINT, handler)
+            try:
+                print(client.generate("Hi", accept=slow).content)
+            except KeyboardInterrupt:
+                print("stopped")
+    """
+    assert run_script(script, serve(echo)) == ["stopped", "noted", "went-on", "Hi"]
+
+
+@pytest.mark.parametrize("view", [iter, lambda stream: stream.iter_text()], ids=["events", "text"])
+def test_a_stream_that_has_failed_never_ends_quietly(serve, view):
+    with SyncLlmClient(CHAT.provider(serve(CHAT.stream([CHAT.delta("Half")], end="close")))) as client:
+        items = view(client.generate_stream("Hi"))
+        for _ in range(2):
+            with pytest.raises(StreamInterruptedError):
+                list(items)

@@ -9,7 +9,7 @@ from typing import Any
 from llmclient.chain.call import Call
 from llmclient.chain.lease import Lease
 from llmclient.core import codec
-from llmclient.core.errors import LlmError, ProviderError, ProviderTimeoutError
+from llmclient.core.errors import ClientClosedError, LlmError, ProviderError, ProviderTimeoutError
 from llmclient.core.http import Authorizer, Engine, Headers, HttpRequest
 from llmclient.core.prices import Bill
 from llmclient.core.response import Attempt, Outcome, Response
@@ -143,7 +143,8 @@ class Exchange:
             self.over, self.at_end = True, not chunk
 
     async def drain(self) -> None:
-        await self._read_rest(_TAIL_SECONDS)
+        with contextlib.suppress(ClientClosedError):  # The answer is whole all the same.
+            await self._read_rest(_TAIL_SECONDS)
 
     async def passes(self, accept: Callable[[Response[Any]], Any], response: Response[Any]) -> bool:
         """Run the caller's test of a whole answer. It may call this provider, so the slot goes first."""
@@ -223,7 +224,7 @@ class Exchange:
     async def _read_rest(self, seconds: float) -> bytes:
         body = bytearray()
         self._watchdog.deadline = min(self._now() + seconds, self._watchdog.deadline)
-        with contextlib.suppress(Expired, LlmError), self._watchdog:
+        with contextlib.suppress(Expired, ProviderError), self._watchdog:
             while len(body) < _ERROR_BYTES and (chunk := await self._reply.read()):
                 body += chunk
         return bytes(body)

@@ -14,7 +14,7 @@ _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
-class HttpRequest(msgspec.Struct, gc=False):
+class HttpRequest(msgspec.Struct):
     """One request. An engine sets `connected` once it has a connection to send it on."""
 
     method: str

@@ -40,8 +40,6 @@ class Runtime(Protocol):
     loop: Any  # Identifies it.
     is_asyncio: bool
     blocks: bool  # The call cannot suspend, so it must `hand_over` whatever would.
-    deadline: float  # Where it blocks, that of the watchdog that it is inside.
-    cut_connection: Callable[[Exception], None] | None  # Where it blocks, this wakes it from its socket.
     now: Callable[[], float]
 
     def watchdog(self) -> Watchdog: ...
@@ -109,8 +107,6 @@ class _Loop:
     """A runtime whose calls are tasks of its own loop."""
 
     blocks = False
-    deadline = math.inf
-    cut_connection: Callable[[Exception], None] | None = None
 
     def hand_over(self, work: Awaitable[T], undo: Callable[[T], object] | None = None) -> Awaitable[T]:
         return work

@@ -1,4 +1,4 @@
-"""The blocking client: a thin bridge to the async one."""
+"""The blocking client: the async one, driven from threads that block."""
 
 from llmclient.sync.client import SyncLlmClient
 from llmclient.sync.stream import SyncStream

@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import threading
 import time
 import types
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
-from llmclient.core.errors import ClientClosedError, LlmError
+from llmclient.core.errors import ClientClosedError
 from llmclient.core.runtime import Watchdog, Work, current
-from llmclient.sync.bridge import PAUSE, Bridge, Job, forked_error
+from llmclient.sync.bridge import PAUSE, Bridge, Job
+from llmclient.sync.interrupts import HeldInterrupt
 
 T = TypeVar("T")
 
@@ -26,58 +28,52 @@ class Caller:
     is_asyncio = blocks = True
     now: Callable[[], float] = time.monotonic
 
-    def __init__(self, bridge: Bridge) -> None:
+    def __init__(self, bridge: Bridge, on_loop: bool = False) -> None:
+        """With `on_loop`, the call is handed over whole."""
+        self._on_loop = on_loop
         self.loop = bridge.loop
         self.deadline = math.inf
-        self.cut_connection: Callable[[Exception], None] | None = None
         self._bridge = bridge
-        self._job: Job[Any] | None = None
         self._lock = threading.RLock()  # Held by the thread that is inside the call.
-        self._finished = False
+        self._is_cut = False
+        self._job: Job[Any] | None = None
+        self._cut_connection: Callable[[Exception], None] | None = None
         bridge.callers.add(weakref.ref(self, bridge.callers.discard))
 
-    @types.coroutine
-    def each(self, step: Callable[[], Coroutine[Any, Any, T]], owner: object = None) -> Generator[T]:
-        """What `step` gives, again and again until it ends. `owner` is kept alive meanwhile."""
-        bridge, lock = self._bridge, self._lock
-        try:
-            while not bridge.forked:
-                with lock:
-                    item = yield from step()
-                yield item
-        except StopAsyncIteration:
-            return
-        except LlmError:
-            if self._finished:  # That is how `finish` ended the step.
-                return
-            raise
-        raise forked_error()
-
-    def run(self, work: Coroutine[Any, Any, object]) -> None:
-        if self._bridge.forked:
-            work.close()
-            raise forked_error()
+    def run(self, step: Callable[[], Awaitable[T]]) -> T:
+        bridge, thread = self._bridge, threading.get_ident()
+        if bridge.forked or thread == bridge.ident:
+            raise bridge.refusal()
+        if self._on_loop:
+            step = functools.partial(self._hand_over_whole, step)
+        result: T
         with self._lock:
-            for _ in work.__await__():
-                raise AssertionError("it awaited something without handing it over")
+            if thread == bridge.main_ident:
+                with HeldInterrupt(self._cut):
+                    (result,) = _drive(step())
+            else:
+                (result,) = _drive(step())
+        return result
 
-    def finish(self, work: Coroutine[Any, Any, object]) -> None:
+    def finish(self, step: Callable[[], Awaitable[T]]) -> T:
         """As `run`, once any other thread has been made to leave the call."""
-        self._finished = True
-        while not (self._bridge.forked or self.cut()):
+        while not (self._bridge.forked or self.evict()):
             time.sleep(PAUSE)
-        self.run(work)
+        self._is_cut = False
+        return self.run(step)
 
-    def cut(self) -> bool:
-        """Say whether no other thread is inside the call. If one is, its wait raises `ClientClosedError`."""
+    def evict(self) -> bool:
+        """Say whether no other thread is inside the call. If one is, its waits raise `ClientClosedError`."""
         if self._lock.acquire(blocking=False):
             self._lock.release()
             return True
-        if (job := self._job) is not None:
-            job.cancel()
-        elif self.cut_connection is not None:
-            self.cut_connection(ClientClosedError())
+        self._cut()
         return False
+
+    def blocks_on(self, cut_connection: Callable[[Exception], None]) -> None:
+        self._cut_connection = cut_connection
+        if self._is_cut:
+            raise ClientClosedError
 
     def watchdog(self) -> Watchdog:
         return _Watchdog(self)
@@ -85,6 +81,8 @@ class Caller:
     async def hand_over(self, work: Awaitable[T], undo: Callable[[T], object] | None = None) -> T:
         self._job = job = Job(self._bridge, work, undo)
         try:
+            if self._is_cut:
+                job.cancel()
             return job.wait(self.deadline)
         finally:
             self._job = None
@@ -98,6 +96,22 @@ class Caller:
     def spawn(self, work: Work) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has ended.
             self.call_soon(lambda: current().spawn(work))
+
+    async def _hand_over_whole(self, step: Callable[[], Awaitable[T]]) -> T:
+        return await self.hand_over(step())
+
+    def _cut(self) -> None:
+        self._is_cut = True
+        if (job := self._job) is not None:
+            job.cancel()
+        if self._cut_connection is not None:
+            self._cut_connection(ClientClosedError())
+
+
+@types.coroutine
+def _drive(work: Any) -> Generator[Any]:
+    """Yields the result alone, unless `work` suspends. Catching a `StopIteration` would cost more."""
+    yield (yield from work)
 
 
 class _Watchdog:

@@ -83,7 +83,7 @@ class SyncLlmClient:
         """Get a whole answer, or raise an `LlmError`."""
         client, bridge = self._open()
         run = client._run(prompt, output, options, False)
-        _runner(run, bridge).run(run.advance())
+        _caller(run, bridge).run(run.advance)
         if run.caller is not None:
             bridge.idle_callers.append(run.caller)
         assert run.response is not None
@@ -107,7 +107,7 @@ class SyncLlmClient:
         """Get an answer as events. Nothing is sent until the stream is entered or iterated."""
         client, bridge = self._open()
         run = client._run(prompt, output, options, True)
-        return SyncStream(Stream(run), _runner(run, bridge), self)
+        return SyncStream(Stream(run), _caller(run, bridge), self)
 
     @overload
     def generate_many(
@@ -208,10 +208,9 @@ class SyncLlmClient:
         return local
 
 
-def _runner(run: Run, bridge: Bridge) -> Caller | Bridge:
+def _caller(run: Run, bridge: Bridge) -> Caller:
     if "hedge_after" in run.call.policy:  # One thread cannot block on two sockets.
-        return bridge
-    bridge.refuse_own_thread()
+        return Caller(bridge, on_loop=True)
     try:
         caller: Caller = bridge.idle_callers.pop()
     except IndexError:

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Generic, Self, TypeVar
 
 from llmclient.core.errors import LlmError
 from llmclient.core.events import Event, TextEvent
 from llmclient.core.response import Response
 from llmclient.stream import Stream
-from llmclient.sync.bridge import Bridge
 from llmclient.sync.caller import Caller
 
 T_co = TypeVar("T_co", covariant=True)
@@ -17,32 +17,41 @@ T_co = TypeVar("T_co", covariant=True)
 class SyncStream(Generic[T_co]):
     """As `Stream`, with `with` and `for`."""
 
-    def __init__(self, stream: Stream[T_co], runner: Caller | Bridge, client: object) -> None:
+    def __init__(self, stream: Stream[T_co], caller: Caller, client: object) -> None:
         self._stream = stream
-        self._runner = runner
+        self._caller = caller
+        self._closed = False
         self._client = client  # Dropping the client would stop the bridge.
 
     def __enter__(self) -> Self:
-        self._runner.run(self._stream.__aenter__())
+        try:
+            self._caller.run(self._stream.__aenter__)
+        except BaseException as error:
+            if not self._absorbs(error):
+                raise
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __iter__(self) -> Iterator[Event]:
-        stream, runner = self._stream, self._runner
-        if isinstance(runner, Caller):
-            return runner.each(stream.__anext__, self)
-        # Events that came together cross between the threads together.
-        return iter(lambda: stream.take_ready() or runner.run(anext(self._stream, None)), None)
+    def __iter__(self) -> Self:
+        return self
 
     def __next__(self) -> Event:
-        return next(iter(self))
+        try:
+            return self._stream.take_ready() or self._caller.run(self._stream.__anext__)
+        except StopAsyncIteration:
+            pass
+        except BaseException as error:
+            if not self._absorbs(error):
+                raise
+        raise StopIteration
 
     def iter_text(self) -> Iterator[str]:
         """The text alone. It cannot be taken back, so where the stream would restart, this raises."""
         self._stream._forbid_restarts()
-        return (event.text for event in self if type(event) is TextEvent)
+        # Not a generator, which after an error would end as if the text were whole.
+        return map(attrgetter("text"), filter(lambda event: type(event) is TextEvent, self))
 
     @property
     def response(self) -> Response[T_co]:
@@ -56,5 +65,14 @@ class SyncStream(Generic[T_co]):
 
     def close(self) -> None:
         """Close the connection. This is safe to repeat, and from another thread than the reader's."""
+        self._closed = True
         with contextlib.suppress(LlmError):  # The client was closed first, and the connection with it.
-            self._runner.finish(self._stream.aclose())
+            self._caller.finish(self._stream.aclose)
+
+    def _absorbs(self, error: BaseException) -> bool:
+        """End the call for an error. True if it is only how `close`, in another thread, has ended a wait."""
+        if isinstance(error, LlmError):
+            return self._closed
+        with contextlib.suppress(LlmError):  # Ctrl-C may have come after the step had done its work.
+            self._caller.finish(self._stream._run.aclose)
+        return False

@@ -5,6 +5,7 @@ half of a short call's CPU, and they work only on a loop's own thread.
 """
 
 import asyncio
+import copy
 import time
 import weakref
 from collections.abc import Mapping
@@ -48,7 +49,7 @@ class AiohttpEngine:
                     connection.send(pieces, running)
                     while not connection.replies.status:
                         if connection.error is not None:
-                            raise connection.error
+                            raise copy.copy(connection.error)  # Its traceback would keep the request alive.
                         if (more := connection.receive()) is not None:
                             await more
                     kind = _PackedReply if is_packed(connection.replies.headers) else _Reply
@@ -141,7 +142,7 @@ class _Reply:
             connection, replies = self._connection, self._connection.replies
             self._closed, self._chunks = True, []  # The next reply's will be in that list.
             reusable = replies.done and replies.keep_alive and not replies.chunks and connection.error is None
-            self._pool.leave(self._origin, connection, reusable)
+            self._pool.leave(self._origin, connection, reusable and connection.rest())
 
     def _failure(self, error: Exception) -> Exception:
         if isinstance(error, Expired | ClientClosedError):

@@ -36,8 +36,9 @@ class BlockingConnection(Connection):
         finally:
             transport.abort()
         self.deadline = math.inf  # Of the wait that is going on.
-        self._running: Any = None  # The runtime of the call that has it.
-        self._unsent = False
+        self._running: Any = None  # The runtime that has it, with its `deadline` and `blocks_on`.
+        self._writing = False
+        self._unsent = False  # Writing has been given up.
         self._socket.setblocking(True)
         self._sessions = sessions[::-1]  # A proxy's wraps the server's.
         self._feed = self.replies.feed
@@ -51,17 +52,18 @@ class BlockingConnection(Connection):
 
     def send(self, pieces: Pieces, running: Runtime) -> None:
         self.replies.expect()
-        self._running, running.cut_connection = running, functools.partial(self._cut, id(running))
+        self._running = running
+        self._running.blocks_on(functools.partial(self._cut, id(running)))
         self._set_alarm()
         for piece in pieces:
-            for session in self._sessions:
-                piece = session.seal(piece)
             self._write(piece)
         self.deadline = math.inf
 
     def receive(self) -> None:
         self._set_alarm()
         try:
+            if self._sessions and not self._writing:
+                self._write(b"")  # What TLS owes the server, as when that asks for new keys.
             data = self._socket.recv(READ_SIZE)
             self.deadline = math.inf
             if self.error is None:
@@ -69,10 +71,13 @@ class BlockingConnection(Connection):
         except (OSError, BrokenHttp) as error:
             self.error = self.error or error.with_traceback(None)
 
+    def rest(self) -> bool:
+        return not self._unsent
+
     def is_usable(self) -> bool:
         with self._lock:
             self._running = None
-            return self.error is None and not self._unsent and not self._selector.select(0)
+            return self.error is None and not self._selector.select(0)
 
     def expire(self, now: float) -> None:
         with self._lock:
@@ -106,7 +111,9 @@ class BlockingConnection(Connection):
             self._timer.ask_for(self.deadline)
 
     def _write(self, data: bytes | memoryview) -> None:
-        while not self._unsent:
+        for session in self._sessions:
+            data = session.seal(data)
+        while data and not self._unsent:
             try:
                 if (sent := self._socket.send(data, _DONT_WAIT)) == len(data):
                     return
@@ -117,10 +124,14 @@ class BlockingConnection(Connection):
                 self._unsent = True
 
     def _wait_for_room(self) -> None:
+        # Once some body has come, more would pile up with nobody to take it.
+        wanted = selectors.EVENT_WRITE | (0 if self.replies.chunks else selectors.EVENT_READ)
         with Selector() as selector:
-            selector.register(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            selector.register(self._socket, wanted)
             ready = selector.select()
         if any(events & selectors.EVENT_READ for _, events in ready):
+            self._writing = True
             self.receive()
+            self._writing = False
             self._set_alarm()
         self._unsent = self.error is not None or self.replies.done or self.replies.status >= 300

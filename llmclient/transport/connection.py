@@ -28,6 +28,10 @@ class Connection:
         """Get more of the reply, or an error. Await the result, if there is one."""
         raise NotImplementedError
 
+    def rest(self) -> bool:
+        """A whole reply has been read. Get ready to be idle, and say whether the request was all sent."""
+        raise NotImplementedError
+
     def is_usable(self) -> bool:
         """Whether it can take another request. One that was sent something while idle cannot."""
         raise NotImplementedError
@@ -65,12 +69,13 @@ class LoopConnection(Connection, asyncio.Protocol):
         self._waiter = asyncio.Future(loop=self._loop)
         return self._waiter
 
-    def is_usable(self) -> bool:
-        if self.error is not None or self._transport.is_closing():
-            return False
+    def rest(self) -> bool:
         if self._unread:
             self._catch_up()  # Paused, it would not hear of what happens while it is idle.
-        return not self._transport.get_write_buffer_size()
+        return not (self._transport.is_closing() or self._transport.get_write_buffer_size())
+
+    def is_usable(self) -> bool:
+        return self.error is None and not self._transport.is_closing()
 
     def interrupt(self, error: Exception) -> None:
         self._end(error)

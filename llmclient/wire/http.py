@@ -78,8 +78,9 @@ class Replies:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            if not isinstance(error.__context__, Exception | None):  # Ctrl-C, inside a callback.
-                raise error.__context__ from None
+            cause = error.__context__ if isinstance(error, httptools.HttpParserCallbackError) else None
+            if not isinstance(cause, Exception | None):  # Such as a signal handler's SystemExit.
+                raise cause from None
             raise BrokenHttp("the reply is not valid HTTP") from None
         if self.chunks:
             self._framing = 0
@@ -99,7 +100,9 @@ class Replies:
             return
         if (spellings := [*self._fields]) != self._spellings:  # They seldom change on one connection.
             self._spellings = spellings
-            self._names = {name.decode("latin-1").lower(): name for name in spellings}
+            self._names = {}
+            for name in spellings:
+                self._names.setdefault(name.decode("latin-1").lower(), name)
         self.headers = Fields(self._names, self._fields.copy())
         self.status, self.keep_alive = status, self._parser.should_keep_alive()
 
@@ -107,7 +110,7 @@ class Replies:
         self.done = self.status != 0
 
     def _end(self) -> None:
-        chunked = self.headers.get("transfer-encoding", "").lower().endswith("chunked")
+        chunked = self.headers.get("transfer-encoding", "identity").lower() != "identity"
         if not self.done and (not self.status or chunked or "content-length" in self.headers):
             raise Dropped("the server closed it")
         self.done, self.keep_alive = True, False

@@ -1,11 +1,13 @@
 """Every engine treats a connection in the same way."""
 
 import asyncio
+import gc
 import gzip
 import itertools
 import json
 import socket
 import threading
+import weakref
 
 import pytest
 
@@ -13,6 +15,7 @@ from llmclient import (
     ClientClosedError,
     InvalidResponseError,
     OpenAIChat,
+    ProviderError,
     StreamInterruptedError,
     UnavailableError,
 )
@@ -151,3 +154,29 @@ async def test_waiting_for_our_own_connections_does_not_count_against_the_provid
             errors = await asyncio.gather(*(client.generate("Hi") for _ in range(4)), return_exceptions=True)
         assert all("max_connections" in str(error) for error in errors)
         assert (client.health()[0].failures, len(server.requests)) == (0, 1)
+
+
+async def test_closing_the_client_during_an_errors_body_asks_nobody_else(serve, engine):
+    primary, backup = serve(Reply([b"{"], status=503, end="hang")), serve(CHAT.answer("Backup."))
+    client = make_client([CHAT.provider(primary), CHAT.provider(backup)], engine=engine)
+    call = asyncio.ensure_future(client.generate("Hi"))
+    await until(lambda: primary.requests)
+    await asyncio.sleep(0.05)
+    await client.aclose()
+    with pytest.raises(ClientClosedError):
+        await call
+    assert backup.requests == []
+
+
+@pytest.mark.parametrize("end", ["reset", "hang"])
+async def test_a_failed_call_keeps_nothing_of_its_request(serve, engine, end):
+    async with make_client(
+        CHAT.provider(serve(Reply(status=None, end=end))), engine=engine, retries=0
+    ) as client:
+        options = weakref.WeakSet()
+        for _ in range(3):
+            options.add(accept := lambda response: True)
+            with pytest.raises(ProviderError):
+                await client.generate("Hi", timeout=0.2, accept=accept)
+        del accept
+        await until(lambda: gc.collect() >= 0 and not options)

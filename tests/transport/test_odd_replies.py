@@ -8,8 +8,9 @@ import re
 
 import pytest
 
-from llmclient import InvalidResponseError, OpenAIChat, ProviderError, UnavailableError
+from llmclient import InvalidResponseError, OpenAIChat, ProviderError, SyncLlmClient, UnavailableError
 from tests.support.formats import CHAT
+from tests.support.server import Reply
 from tests.support.threaded import make_client
 
 BODY = json.dumps(CHAT.whole("Yes.")).encode()
@@ -161,3 +162,46 @@ async def test_a_server_that_stops_reading_a_large_request(engine, says, secure,
                 await client.generate("x" * 30_000_000)
         for writer in writers:
             writer.transport.abort()
+
+
+async def test_a_connection_whose_reader_fell_behind_still_hears_a_stray_reply(engine):
+    first, last = CHAT.delta("a"), b"".join(CHAT.closing(""))
+    filler = b": " + b"x" * (512 * 1024 - 13) + b"\n\n"  # With `last`, just enough to pause the reading.
+    head = sized(first + filler + last).removesuffix(filler + last)
+    stray = sized(json.dumps(CHAT.whole("Someone else's.")).encode())
+    async with talking_to([[head, filler, last, b"", stray], sized(BODY)], engine) as (client, _):
+        async with client.generate_stream("Hi") as stream:
+            await asyncio.sleep(0.3)
+            assert [event.type async for event in stream] == ["text", "done"]
+        await asyncio.sleep(0.05)
+        assert (await client.generate("Hi")).content == "Yes."
+
+
+async def test_a_flood_in_answer_to_half_a_request_does_not_pile_up(engine):
+    sent = 0
+
+    async def talk(reader, writer):
+        nonlocal sent
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(OK + b"\r\n")
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while sent < 300:
+                writer.write(b"x" * 1_000_000)
+                await writer.drain()
+                sent += 1
+
+    async with await asyncio.start_server(talk, "127.0.0.1", 0) as server:
+        adapter = OpenAIChat("m", base_url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        async with make_client(adapter, engine=engine, retries=0, timeout=1.5) as client:
+            with pytest.raises(ProviderError):
+                await client.generate("x" * 30_000_000)
+    assert sent < 100  # A frame may have 64 MB.
+
+
+def test_a_bad_reply_is_a_typed_error_while_ctrl_c_is_being_handled(serve):
+    with SyncLlmClient(CHAT.provider(serve(Reply(headers={"content-length": "x"}))), retries=0) as client:
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            with pytest.raises(UnavailableError, match="not valid HTTP"):
+                client.generate("Hi")
