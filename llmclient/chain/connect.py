@@ -51,7 +51,7 @@ class Connector:
         self._decided = False  # A hedged race has its winner.
         self.runtime = runtime
         self.began = self.runtime.now()
-        self.plan = Plan(targets, services.retries)
+        self.plan = Plan.of(targets, services.retries)
         self._services = services
         self._call = call
         self._deadline: float = self.began + call.policy.get("total_timeout", math.inf) - call.spent

@@ -3,17 +3,18 @@
 import contextlib
 import inspect
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from llmclient.chain.call import Call
 from llmclient.chain.lease import Lease
 from llmclient.core import codec
 from llmclient.core.errors import ClientClosedError, LlmError, ProviderError, ProviderTimeoutError
-from llmclient.core.http import Authorizer, Engine, Headers, HttpRequest
+from llmclient.core.http import Authorizer, Engine, Headers, HttpReply, HttpRequest
 from llmclient.core.prices import Bill
 from llmclient.core.response import Attempt, Outcome, Response
-from llmclient.core.runtime import Expired, Runtime
+from llmclient.core.runtime import Expired, Runtime, Watchdog
 from llmclient.core.secrets import scrub, secrets_in
 from llmclient.providers import hints
 from llmclient.providers.draft import Draft
@@ -31,7 +32,6 @@ _ERROR_SECONDS = 2.0  # For an error's body. Its status is enough to go on.
 _TAIL_SECONDS = 0.1  # For the end of a body after its closing event, so that the connection can be reused.
 _MESSAGE_LENGTH = 2000
 _WAITS = ("no content within {:g} s", "no more content for {:g} s", "no whole answer within {:g} s")
-_NO_HEADERS: Mapping[str, str] = {}
 _NO_DRAFT = Draft(Request([], False, DEFAULTS, ""))  # Until a reply comes. Nothing is ever added to it.
 
 
@@ -53,11 +53,10 @@ class Exchange:
         self.started = False  # Content has come.
         self.over = False  # The answer is whole, or `failure` is set.
         self.at_end = False  # Of the body.
-        self._reply: Any = None  # An HttpReply, once it has come.
+        self._reply: HttpReply | None = None
         self._request: HttpRequest | None = None
         self._own_fault = self._released = False
         self._held_bytes = 0
-        self._raw_headers: Mapping[str, str] = _NO_HEADERS
         self.target = target
         self.request = translation.request
         self._translation = translation
@@ -91,45 +90,48 @@ class Exchange:
                     request = self._prepare(key)
                 reply = self._reply = await engine.send(request)
         except Expired:
-            return self._fail(self._timeout())
+            return self._fail(self._timeout(self._watchdog.deadline))
         except ProviderError as error:
             return self._fail(error)
-        self._raw_headers = reply.headers
+        # The default engine's replies keep a deadline themselves, which spares each token a watchdog.
+        self._read_by: Callable[[float], Awaitable[bytes]] = getattr(reply, "read_by", None) or partial(
+            _read_watched, reply, self._watchdog
+        )
         if seconds := hints.spent_for(reply.headers):
             self._lease.pause(seconds)
+        spent = self._now() - self._began
+        self._patience -= spent
+        self._budget -= spent
         if not 200 <= reply.status < 300:
             body = await self._read_rest(_ERROR_SECONDS)
             return self._fail(self.target.provider.error(reply.status, reply.headers, body))
         # Only now: what a waiting call holds, the garbage collector must look through.
         self._decoder = self._call.decoder(self.target, self._translation)
         self.draft = self._decoder.draft
-        spent = self._now() - self._began
-        self._patience -= spent
-        self._budget -= spent
         while not (self.started or self.over):
             await self.read()
 
     async def read(self) -> None:
         """Read and decode until there is content, an event or an end."""
-        watchdog, draft = self._watchdog, self.draft
+        draft = self.draft
         began = now = self._now()
         deadline = began + (self._patience if self._patience < self._budget else self._budget)
-        watchdog.deadline = deadline = deadline if deadline < self._call_deadline else self._call_deadline
+        if deadline > self._call_deadline:
+            deadline = self._call_deadline
         try:
-            with watchdog:
-                while now < deadline:  # Bytes that never stop coming give the timer no turn.
-                    chunk = await self._reply.read()
-                    try:
-                        self._decoder.feed(chunk)
-                    except ProviderError as error:
-                        return self._fail(error)
-                    now = self._now()
-                    if draft.progressed or self._has_news(chunk):
-                        break
-                else:
-                    raise Expired
+            while now < deadline:  # Bytes that never stop coming give the timer no turn.
+                chunk = await self._read_by(deadline)
+                try:
+                    self._decoder.feed(chunk)
+                except ProviderError as error:
+                    return self._fail(error)
+                now = self._now()
+                if draft.progressed or self._has_news(chunk):
+                    break
+            else:
+                raise Expired
         except Expired:
-            return self._broke(self._timeout())
+            return self._broke(self._timeout(deadline))
         except ProviderError as error:
             return self._broke(error)
         self._budget -= now - began
@@ -203,10 +205,10 @@ class Exchange:
         return self.failure is not None and not isinstance(self.failure, ProviderTimeoutError)
 
     def headers(self) -> Headers:
-        return Headers(self._raw_headers, self._secrets)
+        return Headers(self._reply.headers if self._reply else {}, self._secrets)
 
     def request_id(self) -> str | None:
-        found = hints.request_id(self._raw_headers) or self.draft.request_id
+        found = (self._reply and hints.request_id(self._reply.headers)) or self.draft.request_id
         return found and scrub(found, self._secrets)
 
     def _prepare(self, key: str | None) -> HttpRequest:
@@ -217,20 +219,30 @@ class Exchange:
             self._secrets += secrets_in(headers)
         sent = self._translation
         self._request = HttpRequest(
-            sent.method, sent.url, headers, sent.body, self._connect_timeout, self._runtime
+            sent.method,
+            sent.url,
+            headers,
+            sent.body,
+            self._connect_timeout,
+            self._runtime,
+            self._watchdog.deadline,
         )
         return self._request
 
     async def _read_rest(self, seconds: float) -> bytes:
         body = bytearray()
-        self._watchdog.deadline = min(self._now() + seconds, self._watchdog.deadline)
-        with contextlib.suppress(Expired, ProviderError), self._watchdog:
-            while len(body) < _ERROR_BYTES and (chunk := await self._reply.read()):
+        deadline = min(self._now() + min(seconds, self._patience, self._budget), self._call_deadline)
+        with contextlib.suppress(Expired, ProviderError):
+            while (
+                len(body) < _ERROR_BYTES
+                and self._now() < deadline
+                and (chunk := await self._read_by(deadline))
+            ):
                 body += chunk
         return bytes(body)
 
-    def _timeout(self) -> ProviderError:
-        if self._watchdog.deadline == self._call_deadline:
+    def _timeout(self, deadline: float) -> ProviderError:
+        if deadline == self._call_deadline:
             # A silent provider that had most of the client's usual time must rest, or it fails every call.
             had_most = self._call_deadline - self._began > self._call.policy["total_timeout"] / 2
             self._own_fault = self.started or not had_most or "total_timeout" in self._call.options
@@ -266,6 +278,12 @@ class Exchange:
         # Both could lead to the request's headers, or to a reply that echoes them.
         error.__context__ = error.__traceback__ = None
         self.failure, self.over = error, True
+
+
+async def _read_watched(reply: HttpReply, watchdog: Watchdog, deadline: float) -> bytes:
+    watchdog.deadline = deadline
+    with watchdog:
+        return await reply.read()
 
 
 def out_of_time(call: Call) -> ProviderError:

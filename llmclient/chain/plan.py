@@ -15,15 +15,16 @@ LONGEST_WAIT = 60.0  # A provider that asks for more is given up on, for this ca
 class Plan(msgspec.Struct):
     _targets: list[Target]
     _retries: int
+    _front: list[Target]  # The next is last.
     attempts: list[Attempt] = []
-    _front: list[Target] = []  # The next is last.
     _retried: tuple[Target, ...] = ()  # A target is here once for each retry that it has had.
     _back: tuple[Target, ...] = ()
     _errors: dict[Target, LlmError] = {}
     _ready: dict[Target, float | None] = {}  # Those worth another round, and when they said so.
 
-    def __post_init__(self) -> None:
-        self._front = self._targets[::-1]
+    @staticmethod
+    def of(targets: list[Target], retries: int) -> "Plan":
+        return Plan(targets, retries, targets[::-1])
 
     def next(self, last_resort: bool) -> tuple[Target, bool] | None:
         """The next target of this round, and whether it comes from the back of the chain."""

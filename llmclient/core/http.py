@@ -22,7 +22,8 @@ class HttpRequest(msgspec.Struct):
     headers: dict[str, str]
     body: bytes
     connect_timeout: float
-    runtime: Runtime  # For the built-in engines.
+    runtime: Runtime  # This and the next are for the built-in engines.
+    deadline: float
     connected: bool = False
     queued: bool = False  # It had to wait for the engine's other requests.
 

@@ -24,7 +24,9 @@ def to_messages(prompt: Prompt) -> list[ChatMessage]:
     """Read a string, or messages and OpenAI-shaped dicts, as a new list of checked messages."""
     if isinstance(prompt, str):
         return [ChatMessage("user", prompt)]
-    if not isinstance(prompt, (list, Sequence)) or isinstance(prompt, (bytes, bytearray)):
+    if type(prompt) is not list and (
+        not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray)
+    ):
         raise InvalidRequestError(f"a prompt is a string or a list of messages, not {type(prompt).__name__}")
     messages: list[ChatMessage] = []
     try:

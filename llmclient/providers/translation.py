@@ -41,7 +41,8 @@ def translate(
     place_system(request, leading, settings.get("system"))
     if (identity := settings.get("identity")) and not identity.isspace():
         put_before_preamble(request, identity)
-    check_opening(request)
+    if request.messages[0].role == "assistant":
+        check_opening(request)
     fit_settings(request, settings)
     if output is not None:
         fit_output(request, output)

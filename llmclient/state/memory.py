@@ -105,14 +105,15 @@ class MemoryState:
         self._lock = threading.RLock()
         self._health: dict[str, _Health] = {}
         self._uses: dict[str, _Use] = {}
-        self._swept: float | None = None
+        self._sweep_at = -math.inf
 
     async def take(
         self, claim: Claim, tokens: int, quote: Quote | None, last_resort: bool
     ) -> Grant | Refusal:
         with self._lock:
             now = self._clock()
-            self._sweep(now)
+            if now > self._sweep_at:
+                self._sweep(now)
             probes: tuple[str, ...] = ()
             if self._health and (known := self._known(claim)):
                 if refusal := _refusal(list(known.values()), now, last_resort):
@@ -188,7 +189,8 @@ class MemoryState:
         """Count an attempt against its meters, without checking them."""
         with self._lock:
             now = self._clock()
-            self._sweep(now)
+            if now > self._sweep_at:
+                self._sweep(now)
             uses = [(meter, self._uses.setdefault(meter.key, _Use())) for meter in claim.meters]
             for key in probes:
                 self._health.setdefault(key, _Health()).probed_until = math.inf
@@ -237,9 +239,7 @@ class MemoryState:
                 log_rest(claim, health.failures, breaker.rest)
 
     def _sweep(self, now: float) -> None:
-        if self._swept is not None and now - self._swept <= WINDOW:
-            return
-        self._swept = now
+        self._sweep_at = now + WINDOW
         self._ledger.sweep()
         for use in self._uses.values():
             use.expire(now)

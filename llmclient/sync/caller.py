@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import math
 import threading
 import time
@@ -15,6 +14,7 @@ from llmclient.core.errors import ClientClosedError
 from llmclient.core.runtime import Watchdog, Work, current
 from llmclient.sync.bridge import PAUSE, Bridge, Job
 from llmclient.sync.interrupts import HeldInterrupt
+from llmclient.transport.blocking import BlockingConnection
 
 T = TypeVar("T")
 
@@ -28,24 +28,20 @@ class Caller:
     is_asyncio = blocks = True
     now: Callable[[], float] = time.monotonic
 
-    def __init__(self, bridge: Bridge, on_loop: bool = False) -> None:
-        """With `on_loop`, the call is handed over whole."""
-        self._on_loop = on_loop
+    def __init__(self, bridge: Bridge) -> None:
         self.loop = bridge.loop
         self.deadline = math.inf
         self._bridge = bridge
         self._lock = threading.RLock()  # Held by the thread that is inside the call.
-        self._is_cut = False
+        self._is_cut = self._is_watched = False
         self._job: Job[Any] | None = None
-        self._cut_connection: Callable[[Exception], None] | None = None
+        self._connection: BlockingConnection | None = None
         bridge.callers.add(weakref.ref(self, bridge.callers.discard))
 
     def run(self, step: Callable[[], Awaitable[T]]) -> T:
         bridge, thread = self._bridge, threading.get_ident()
         if bridge.forked or thread == bridge.ident:
             raise bridge.refusal()
-        if self._on_loop:
-            step = functools.partial(self._hand_over_whole, step)
         result: T
         with self._lock:
             if thread == bridge.main_ident:
@@ -70,20 +66,27 @@ class Caller:
         self._cut()
         return False
 
-    def blocks_on(self, cut_connection: Callable[[Exception], None]) -> None:
-        self._cut_connection = cut_connection
+    def blocks_on(self, connection: BlockingConnection) -> None:
+        self._connection = connection
         if self._is_cut:
             raise ClientClosedError
 
     def watchdog(self) -> Watchdog:
-        return _Watchdog(self)
+        """It is its own, since it has only one thing to wait for at a time."""
+        return self
+
+    def __enter__(self) -> None:
+        self._is_watched = True
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self._is_watched = False
 
     async def hand_over(self, work: Awaitable[T], undo: Callable[[T], object] | None = None) -> T:
         self._job = job = Job(self._bridge, work, undo)
         try:
             if self._is_cut:
                 job.cancel()
-            return job.wait(self.deadline)
+            return job.wait(self.deadline if self._is_watched else math.inf)
         finally:
             self._job = None
 
@@ -97,34 +100,22 @@ class Caller:
         with contextlib.suppress(RuntimeError):  # The loop has ended.
             self.call_soon(lambda: current().spawn(work))
 
-    async def _hand_over_whole(self, step: Callable[[], Awaitable[T]]) -> T:
-        return await self.hand_over(step())
-
     def _cut(self) -> None:
         self._is_cut = True
         if (job := self._job) is not None:
             job.cancel()
-        if self._cut_connection is not None:
-            self._cut_connection(ClientClosedError())
+        if self._connection is not None:
+            self._connection.cut(self)
+
+
+class LoopCaller(Caller):
+    """Hands the call over whole."""
+
+    def run(self, step: Callable[[], Awaitable[T]]) -> T:
+        return super().run(lambda: self.hand_over(step()))
 
 
 @types.coroutine
 def _drive(work: Any) -> Generator[Any]:
     """Yields the result alone, unless `work` suspends. Catching a `StopIteration` would cost more."""
     yield (yield from work)
-
-
-class _Watchdog:
-    """Whatever blocks reads the caller's deadline, and raises `Expired` itself."""
-
-    __slots__ = ("_caller", "deadline")
-
-    def __init__(self, caller: Caller) -> None:
-        self.deadline = math.inf
-        self._caller = caller
-
-    def __enter__(self) -> None:
-        self._caller.deadline = self.deadline
-
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
-        self._caller.deadline = math.inf

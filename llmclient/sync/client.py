@@ -20,7 +20,7 @@ from llmclient.core.results import Embeddings, ModelInfo
 from llmclient.stream import Stream
 from llmclient.sync.bridge import Bridge
 from llmclient.sync.bulk import SyncBulk
-from llmclient.sync.caller import Caller
+from llmclient.sync.caller import Caller, LoopCaller
 from llmclient.sync.stream import SyncStream
 from llmclient.targets.pool import Providers
 from llmclient.targets.tenant import Tenant
@@ -210,7 +210,7 @@ class SyncLlmClient:
 
 def _caller(run: Run, bridge: Bridge) -> Caller:
     if "hedge_after" in run.call.policy:  # One thread cannot block on two sockets.
-        return Caller(bridge, on_loop=True)
+        return LoopCaller(bridge)
     try:
         caller: Caller = bridge.idle_callers.pop()
     except IndexError:

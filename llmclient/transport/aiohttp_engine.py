@@ -6,6 +6,7 @@ half of a short call's CPU, and they work only on a loop's own thread.
 
 import asyncio
 import copy
+import math
 import time
 import weakref
 from collections.abc import Mapping
@@ -46,11 +47,11 @@ class AiohttpEngine:
                     if connection is None:
                         connection = await running.hand_over(self._dial(route, running.blocks), _abort)
                     request.connected = True
-                    connection.send(pieces, running)
+                    connection.send(pieces, running, request.deadline)
                     while not connection.replies.status:
                         if connection.error is not None:
                             raise copy.copy(connection.error)  # Its traceback would keep the request alive.
-                        if (more := connection.receive()) is not None:
+                        if more := connection.receive(request.deadline):
                             await more
                     kind = _PackedReply if is_packed(connection.replies.headers) else _Reply
                     return kind(pool, origin, connection)
@@ -123,6 +124,10 @@ class _Reply:
         self._closed = False
 
     async def read(self) -> bytes:
+        return await self.read_by(math.inf)
+
+    async def read_by(self, deadline: float) -> bytes:
+        """As `read`, but raises `Expired` if it would wait past the deadline."""
         connection = self._connection
         while not (chunks := self._chunks):
             if self._closed:
@@ -131,7 +136,7 @@ class _Reply:
                 return b""
             if connection.error is not None:
                 raise self._failure(connection.error)
-            if more := connection.receive():
+            if more := connection.receive(deadline):
                 await more
         data = b"".join(chunks)
         chunks.clear()
@@ -157,10 +162,10 @@ class _PackedReply(_Reply):
         super().__init__(pool, origin, connection)
         self._inflater = Inflater()
 
-    async def read(self) -> bytes:
+    async def read_by(self, deadline: float) -> bytes:
         packed = b""
         try:
-            while not (data := self._inflater.feed(packed)) and (packed := await super().read()):
+            while not (data := self._inflater.feed(packed)) and (packed := await super().read_by(deadline)):
                 pass
             return data
         except BrokenHttp as error:

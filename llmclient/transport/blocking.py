@@ -11,7 +11,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from llmclient.core.runtime import Expired, Runtime
+from llmclient.core.errors import ClientClosedError
+from llmclient.core.runtime import Runtime
 from llmclient.core.timer import Timer
 from llmclient.transport.connection import READ_SIZE, Connection, Pieces
 from llmclient.transport.tls import Session
@@ -30,13 +31,12 @@ class BlockingConnection(Connection):
     """
 
     def __init__(self, transport: asyncio.Transport, sessions: Sequence[Session], timer: Timer) -> None:
-        super().__init__()
         try:
             self._socket: socket.socket = transport.get_extra_info("socket").dup()
         finally:
             transport.abort()
-        self.deadline = math.inf  # Of the wait that is going on.
-        self._running: Any = None  # The runtime that has it, with its `deadline` and `blocks_on`.
+        super().__init__(timer)
+        self._running: Any = None  # The runtime that has it, which may `cut` it.
         self._writing = False
         self._unsent = False  # Writing has been given up.
         self._socket.setblocking(True)
@@ -47,23 +47,21 @@ class BlockingConnection(Connection):
         self._selector = Selector()
         self._selector.register(self._socket, selectors.EVENT_READ)
         self._lock = threading.RLock()  # Between the timer's thread and the caller's.
-        self._timer = timer
-        timer.waiting.add(self)
 
-    def send(self, pieces: Pieces, running: Runtime) -> None:
+    def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
         self.replies.expect()
         self._running = running
-        self._running.blocks_on(functools.partial(self._cut, id(running)))
-        self._set_alarm()
+        self._running.blocks_on(self)
         for piece in pieces:
-            self._write(piece)
-        self.deadline = math.inf
+            self._write(piece, deadline)
 
-    def receive(self) -> None:
-        self._set_alarm()
+    def receive(self, deadline: float) -> None:
         try:
             if self._sessions and not self._writing:
-                self._write(b"")  # What TLS owes the server, as when that asks for new keys.
+                self._write(b"", deadline)  # What TLS owes the server, as when that asks for new keys.
+            self.deadline = deadline
+            if deadline < self._timer.set_for:
+                self._timer.ask_for(deadline)
             data = self._socket.recv(READ_SIZE)
             self.deadline = math.inf
             if self.error is None:
@@ -82,7 +80,7 @@ class BlockingConnection(Connection):
     def expire(self, now: float) -> None:
         with self._lock:
             if self.deadline <= now:
-                self.interrupt(Expired())
+                super().expire(now)
             elif self.error is None:  # The bytes came just in time.
                 self._timer.waiting.add(self)
 
@@ -100,28 +98,26 @@ class BlockingConnection(Connection):
             self._timer.waiting.discard(self)
             self._socket.close()
 
-    def _cut(self, whose: int, error: Exception) -> None:
+    def cut(self, running: Runtime) -> None:
         with self._lock:
-            if id(self._running) == whose:  # Another call may have it by now.
-                self.interrupt(error)
+            if self._running is running:  # Another call may have it by now.
+                self.interrupt(ClientClosedError())
 
-    def _set_alarm(self) -> None:
-        self.deadline = self._running.deadline
-        if self.deadline < self._timer.set_for:
-            self._timer.ask_for(self.deadline)
-
-    def _write(self, data: bytes | memoryview) -> None:
+    def _write(self, data: bytes | memoryview, deadline: float) -> None:
         for session in self._sessions:
             data = session.seal(data)
         while data and not self._unsent:
+            self.deadline = deadline
+            if deadline < self._timer.set_for:
+                self._timer.ask_for(deadline)
             try:
-                if (sent := self._socket.send(data, _DONT_WAIT)) == len(data):
-                    return
-                data = memoryview(data)[sent:]
+                sent = self._socket.send(data, _DONT_WAIT)
+                data = memoryview(data)[sent:] if sent < len(data) else b""
             except BlockingIOError:
                 self._wait_for_room()
             except OSError:  # Reading will tell why: the server may have answered first.
                 self._unsent = True
+            self.deadline = math.inf
 
     def _wait_for_room(self) -> None:
         # Once some body has come, more would pile up with nobody to take it.
@@ -131,7 +127,6 @@ class BlockingConnection(Connection):
             ready = selector.select()
         if any(events & selectors.EVENT_READ for _, events in ready):
             self._writing = True
-            self.receive()
+            self.receive(self.deadline)
             self._writing = False
-            self._set_alarm()
         self._unsent = self.error is not None or self.replies.done or self.replies.status >= 300

@@ -1,10 +1,12 @@
 """An open connection of the default engine, and the kind that an event loop reads."""
 
 import asyncio
+import math
 from collections.abc import Awaitable
 from typing import Any, TypeAlias
 
-from llmclient.core.runtime import Runtime
+from llmclient.core.runtime import Expired, Runtime
+from llmclient.core.timer import Timer
 from llmclient.wire.http import BrokenHttp, Replies
 
 Pieces: TypeAlias = tuple[bytes | memoryview, ...]
@@ -14,17 +16,23 @@ _MOST_UNREAD = 8 * READ_SIZE
 
 
 class Connection:
-    """What arrives goes into `replies`, and what ends the connection into `error`."""
+    """What arrives goes into `replies`, and what ends the connection into `error`.
 
-    def __init__(self) -> None:
+    It is an alarm of the loop's timer for as long as it is open, so a wait has only to note its deadline.
+    """
+
+    def __init__(self, timer: Timer) -> None:
+        self.deadline = math.inf  # Of the wait that is going on.
+        self._timer = timer
+        timer.waiting.add(self)
         self.replies = Replies()
         self.error: Exception | None = None
 
-    def send(self, pieces: Pieces, running: Runtime) -> None:
+    def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
         """Write a request. This gives way to an early reply: a server may refuse before it has read all."""
         raise NotImplementedError
 
-    def receive(self) -> Awaitable[None] | None:
+    def receive(self, deadline: float) -> Awaitable[None] | None:
         """Get more of the reply, or an error. Await the result, if there is one."""
         raise NotImplementedError
 
@@ -40,16 +48,18 @@ class Connection:
         """End it without waiting for unsent bytes or a TLS goodbye, and wake its reader."""
         raise NotImplementedError
 
+    def expire(self, now: float) -> None:
+        self.interrupt(Expired())
+
     def abort(self) -> None:
         """End it, and free what it holds. This is for whoever has it in hand."""
         self.interrupt(ConnectionAbortedError())
 
 
 class LoopConnection(Connection, asyncio.Protocol):
-    def __init__(self, transport: asyncio.Transport) -> None:
-        super().__init__()
+    def __init__(self, transport: asyncio.Transport, timer: Timer) -> None:
+        super().__init__(timer)
         self._transport = transport
-        self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._unread = 0
         transport.set_protocol(self)
@@ -58,15 +68,18 @@ class LoopConnection(Connection, asyncio.Protocol):
         if hasattr(reader, "max_size"):
             reader.max_size = READ_SIZE
 
-    def send(self, pieces: Pieces, running: Runtime) -> None:
+    def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
         self.replies.expect()
         for piece in pieces:
             self._transport.write(piece)
 
-    def receive(self) -> Awaitable[None]:
+    def receive(self, deadline: float) -> Awaitable[None]:
         if self._unread:
             self._catch_up()
-        self._waiter = asyncio.Future(loop=self._loop)
+        self.deadline = deadline
+        if deadline < self._timer.set_for:
+            self._timer.set(deadline)
+        self._waiter = asyncio.Future(loop=self._timer.loop)
         return self._waiter
 
     def rest(self) -> bool:
@@ -87,6 +100,7 @@ class LoopConnection(Connection, asyncio.Protocol):
         except BrokenHttp as error:
             return self.interrupt(error.with_traceback(None))
         waiter, self._waiter = self._waiter, None
+        self.deadline = math.inf
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
         elif data:
@@ -106,5 +120,6 @@ class LoopConnection(Connection, asyncio.Protocol):
 
     def _end(self, error: Exception) -> None:
         self.error = self.error or error
+        self._timer.waiting.discard(self)
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)

@@ -54,12 +54,11 @@ class Dialler:
         protocol.transport = None  # So that the connector forgets the connection without closing it.
         lent.close()
         keep_alive(transport)
+        timer = current_asyncio().timer
         if not blocking:
-            return LoopConnection(transport)
+            return LoopConnection(transport, timer)
         # Any before these were with addresses that failed.
-        return BlockingConnection(
-            transport, sessions[len(sessions) - route.layers :], current_asyncio().timer
-        )
+        return BlockingConnection(transport, sessions[len(sessions) - route.layers :], timer)
 
     async def aclose(self) -> None:
         await self._connector.close()

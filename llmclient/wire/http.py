@@ -30,9 +30,9 @@ class Fields(Mapping[str, str]):
         self._values = values
 
     def get(self, name: str, default: Any = None) -> Any:
-        if name not in self._names:
-            return default
-        return self._values[self._names[name]].decode("utf-8", "replace").strip()
+        if name in self._names:
+            return self._values[self._names[name]].decode("utf-8", "replace").strip()
+        return default
 
     def __getitem__(self, name: str) -> str:
         value: str | None = self.get(name)

@@ -77,7 +77,7 @@ class Anthropic(Provider):
         if request.preamble:
             body["system"] = _system(request, marked)
         body["messages"] = _turns(request.messages, marked)
-        for block in marked[: max(0, len(marked) + request.cache - _MOST_MARKS)]:
+        for block in marked[: request.cache - _MOST_MARKS]:
             del block["cache_control"]
             request.note("cache_mark_dropped", f"an early cache mark was left out: {_MOST_MARKS} are allowed")
         return body

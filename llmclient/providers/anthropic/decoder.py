@@ -121,7 +121,8 @@ class AnthropicDecoder(Decoder):
         self._count(message.usage)
         for index, block in enumerate(message.content or ()):
             self._start_block(index, block)
-            self._end_block(index)
+            if self._blocks:  # Text leaves nothing to end.
+                self._end_block(index)
 
     def _start_block(self, index: int, block: dict[str, Any]) -> None:
         draft = self.draft

@@ -42,8 +42,9 @@ def adapt_history(request: Request, messages: list[ChatMessage]) -> list[ChatMes
 
 
 def check_opening(request: Request) -> None:
+    """For a conversation that the assistant opens."""
     rule, first = request.quirks["user_first"], request.messages[0]
-    if first.role == "assistant" and (rule == "always" or (rule == "before_calls" and first.tool_calls)):
+    if rule == "always" or (rule == "before_calls" and first.tool_calls):
         raise unsupported("a conversation that opens with this assistant turn")
 
 
