@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import math
 import os
 import selectors
@@ -35,15 +34,11 @@ class BlockingConnection(Connection):
             self._socket: socket.socket = transport.get_extra_info("socket").dup()
         finally:
             transport.abort()
-        super().__init__(timer)
+        super().__init__(sessions, timer)
         self._running: Any = None  # The runtime that has it, which may `cut` it.
         self._writing = False
         self._unsent = False  # Writing has been given up.
         self._socket.setblocking(True)
-        self._sessions = sessions[::-1]  # A proxy's wraps the server's.
-        self._feed = self.replies.feed
-        for session in self._sessions:
-            self._feed = functools.partial(session.open, self._feed)
         self._selector = Selector()
         self._selector.register(self._socket, selectors.EVENT_READ)
         self._lock = threading.RLock()  # Between the timer's thread and the caller's.
@@ -58,7 +53,7 @@ class BlockingConnection(Connection):
     def receive(self, deadline: float) -> None:
         try:
             if self._sessions and not self._writing:
-                self._write(b"", deadline)  # What TLS owes the server, as when that asks for new keys.
+                self._write(b"", deadline)
             self.deadline = deadline
             if deadline < self._timer.set_for:
                 self._timer.ask_for(deadline)
@@ -104,8 +99,8 @@ class BlockingConnection(Connection):
                 self.interrupt(ClientClosedError())
 
     def _write(self, data: bytes | memoryview, deadline: float) -> None:
-        for session in self._sessions:
-            data = session.seal(data)
+        if self._sessions:
+            data = self._seal(data)
         while data and not self._unsent:
             self.deadline = deadline
             if deadline < self._timer.set_for:

@@ -1,12 +1,14 @@
 """An open connection of the default engine, and the kind that an event loop reads."""
 
 import asyncio
+import functools
 import math
-from collections.abc import Awaitable
-from typing import Any, TypeAlias
+from collections.abc import Awaitable, Sequence
+from typing import TypeAlias
 
 from llmclient.core.runtime import Expired, Runtime
 from llmclient.core.timer import Timer
+from llmclient.transport.tls import Session
 from llmclient.wire.http import BrokenHttp, Replies
 
 Pieces: TypeAlias = tuple[bytes | memoryview, ...]
@@ -21,12 +23,17 @@ class Connection:
     It is an alarm of the loop's timer for as long as it is open, so a wait has only to note its deadline.
     """
 
-    def __init__(self, timer: Timer) -> None:
+    def __init__(self, sessions: Sequence[Session], timer: Timer) -> None:
+        """`sessions` are the layers of TLS that are left to us, a proxy's first."""
         self.deadline = math.inf  # Of the wait that is going on.
         self._timer = timer
         timer.waiting.add(self)
         self.replies = Replies()
         self.error: Exception | None = None
+        self._sessions = sessions[::-1]
+        self._feed = self.replies.feed
+        for session in self._sessions:
+            self._feed = functools.partial(session.open, self._feed)
 
     def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
         """Write a request. This gives way to an early reply: a server may refuse before it has read all."""
@@ -55,23 +62,33 @@ class Connection:
         """End it, and free what it holds. This is for whoever has it in hand."""
         self.interrupt(ConnectionAbortedError())
 
+    def _seal(self, data: bytes | memoryview) -> bytes | memoryview:
+        """What to write. For no data, that is what TLS owes the server, as when that asks for new keys."""
+        for session in self._sessions:
+            data = session.seal(data)
+        return data
+
 
 class LoopConnection(Connection, asyncio.Protocol):
-    def __init__(self, transport: asyncio.Transport, timer: Timer) -> None:
-        super().__init__(timer)
+    def __init__(self, transport: asyncio.Transport, sessions: Sequence[Session], timer: Timer) -> None:
+        self._outer = transport
+        # asyncio's own TLS layer costs a third of a token, so we go under it. uvloop's is quick, and closed.
+        layers = 0
+        while layers < len(sessions) and (under := getattr(transport, "_ssl_protocol", None)) is not None:
+            transport, layers = under._transport, layers + 1
+        super().__init__(sessions[len(sessions) - layers :], timer)
         self._transport = transport
         self._waiter: asyncio.Future[None] | None = None
         self._unread = 0
         transport.set_protocol(self)
         # asyncio allocates `max_size` bytes for every read, and its 256 KiB costs an mmap for each token.
-        reader: Any = getattr(transport, "_ssl_protocol", transport)
-        if hasattr(reader, "max_size"):
-            reader.max_size = READ_SIZE
+        if hasattr(transport, "max_size"):
+            transport.max_size = READ_SIZE
 
     def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
         self.replies.expect()
         for piece in pieces:
-            self._transport.write(piece)
+            self._transport.write(self._seal(piece) if self._sessions else piece)
 
     def receive(self, deadline: float) -> Awaitable[None]:
         if self._unread:
@@ -88,16 +105,21 @@ class LoopConnection(Connection, asyncio.Protocol):
         return not (self._transport.is_closing() or self._transport.get_write_buffer_size())
 
     def is_usable(self) -> bool:
-        return self.error is None and not self._transport.is_closing()
+        return self.error is None and self.replies.keep_alive and not self._transport.is_closing()
 
     def interrupt(self, error: Exception) -> None:
-        self._end(error)
-        self._transport.abort()
+        self.error = self.error or error
+        self._timer.waiting.discard(self)
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+        self._outer.abort()
 
     def data_received(self, data: bytes) -> None:
         try:
-            self.replies.feed(data)
-        except BrokenHttp as error:
+            self._feed(data)
+            if self._sessions and (owed := self._seal(b"")):
+                self._transport.write(owed)
+        except (OSError, BrokenHttp) as error:
             return self.interrupt(error.with_traceback(None))
         waiter, self._waiter = self._waiter, None
         self.deadline = math.inf
@@ -111,15 +133,9 @@ class LoopConnection(Connection, asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if exc is None and self.error is None:
             self.data_received(b"")
-        self._end(exc or ConnectionAbortedError())
+        self.interrupt(exc or ConnectionAbortedError())
 
     def _catch_up(self) -> None:
         if self._unread > _MOST_UNREAD:
             self._transport.resume_reading()
         self._unread = 0
-
-    def _end(self, error: Exception) -> None:
-        self.error = self.error or error
-        self._timer.waiting.discard(self)
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)

@@ -54,11 +54,15 @@ class Dialler:
         protocol.transport = None  # So that the connector forgets the connection without closing it.
         lent.close()
         keep_alive(transport)
-        timer = current_asyncio().timer
-        if not blocking:
-            return LoopConnection(transport, timer)
-        # Any before these were with addresses that failed.
-        return BlockingConnection(transport, sessions[len(sessions) - route.layers :], timer)
+        sessions = (
+            sessions[-route.layers :] if route.layers else []
+        )  # Any before were with addresses that failed.
+        if blocking and len(sessions) < route.layers:  # The key must never go out in the clear.
+            transport.abort()
+            raise BrokenHttp("its TLS session cannot be taken over")
+        return (BlockingConnection if blocking else LoopConnection)(
+            transport, sessions, current_asyncio().timer
+        )
 
     async def aclose(self) -> None:
         await self._connector.close()

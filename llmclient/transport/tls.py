@@ -21,9 +21,8 @@ class Session:
         self._state, self._incoming, self._outgoing = state, incoming, outgoing
 
     def seal(self, data: bytes | memoryview) -> bytes:
-        left = memoryview(data)
-        while left:
-            left = left[self._state.write(left) :]
+        while data:
+            data = memoryview(data)[self._state.write(data) :]
         return self._outgoing.read()
 
     def open(self, feed: Callable[[bytes], None], data: bytes) -> None:

@@ -1,16 +1,18 @@
 """All that comes before a request is sent: the name, a proxy's tunnel and the TLS handshake."""
 
-import asyncio
 import base64
 import socket
 import threading
 
 import pytest
+import uvloop
 
 from llmclient import (
     ConfigurationError,
+    LlmClient,
     OpenAIChat,
     ProviderTimeoutError,
+    StreamInterruptedError,
     Tenant,
     Timeouts,
     UnavailableError,
@@ -91,7 +93,18 @@ async def test_tcp_keepalive_is_on_through_a_proxy(serve, engine, monkeypatch):
     assert (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1) in options
 
 
-async def test_tls_needs_no_weak_reference_to_a_transport(serve, engine, tls, trusted, monkeypatch):
-    """uvloop, which uvicorn uses where it can, has a TLS transport that takes none."""
-    monkeypatch.setattr(asyncio.sslproto._SSLProtocolTransport, "__hash__", None)  # No weak set takes this.
-    assert (await ask(serve(CHAT.answer("Yes."), tls=tls).url, engine)).content == "Yes."
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
+def test_on_uvloop(serve, secure, tls, trusted):
+    """uvicorn uses it where it can, and its transports are not asyncio's."""
+    server = serve(
+        CHAT.answer("Ye", "s."), CHAT.stream([CHAT.delta("Half")], end="hang"), tls=tls if secure else None
+    )
+
+    async def main():
+        async with LlmClient(CHAT.provider(server), retries=0) as client:
+            assert (await client.generate("é" * 1_000_000)).content == "Yes."
+            with pytest.raises(StreamInterruptedError, match="no more content"):
+                [event async for event in client.generate_stream("Hi", timeout=Timeouts(idle=0.05))]
+
+    uvloop.run(main())
+    assert server.connections == 1

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import gzip
 import json
+import os
 import re
+import socket
 
 import pytest
 
@@ -205,3 +207,19 @@ def test_a_bad_reply_is_a_typed_error_while_ctrl_c_is_being_handled(serve):
         except KeyboardInterrupt:
             with pytest.raises(UnavailableError, match="not valid HTTP"):
                 client.generate("Hi")
+
+
+@pytest.mark.parametrize("engine", ["aiohttp", "blocking"])
+async def test_a_damaged_tls_record_is_a_broken_connection(engine, tls, trusted):
+    def talk(listener):
+        with tls.wrap_socket(listener.accept()[0], server_side=True) as secure:
+            secure.recv(65536)
+            os.write(secure.fileno(), b"\x17\x03\x03\x00\x20" + b"x" * 32)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.ensure_future(asyncio.to_thread(talk, listener))
+        adapter = OpenAIChat("m", base_url=f"https://127.0.0.1:{listener.getsockname()[1]}")
+        async with make_client(adapter, engine=engine, retries=0, timeout=20) as client:
+            with pytest.raises(UnavailableError, match="broke: TLS failed"):
+                await client.generate("Hi")
+        await serving
