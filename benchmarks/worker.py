@@ -32,7 +32,7 @@ async def _repeat(call: Callable[[], Awaitable[Any]], at_once: int, seconds: flo
 _threads = cache(ThreadPoolExecutor)  # Kept, as a server's are.
 
 
-async def _repeat_blocking(call: Callable[[], Any], at_once: int, seconds: float) -> list[Any]:
+async def _repeat_blocking(here: bool, call: Callable[[], Any], at_once: int, seconds: float) -> list[Any]:
     """Each thread makes its calls back to back, so that handing work to it is in nobody's figure."""
     end, loop = time.perf_counter() + seconds, asyncio.get_running_loop()
 
@@ -42,6 +42,8 @@ async def _repeat_blocking(call: Callable[[], Any], at_once: int, seconds: float
             answers.append(call())
         return answers
 
+    if here:
+        return caller()
     lists = await asyncio.gather(*(loop.run_in_executor(_threads(at_once), caller) for _ in range(at_once)))
     return [answer for answers in lists for answer in answers]
 
@@ -75,7 +77,7 @@ async def _run_round(driver: object, workload: Workload, seconds: float) -> dict
         return {"unsupported": True}
     if workload.method.endswith("stream"):
         method = _joined(method, workload.blocking)
-    repeat = _repeat_blocking if workload.blocking else _repeat
+    repeat = partial(_repeat_blocking, workload.main_thread) if workload.blocking else _repeat
     call = partial(method, workload.prompt(), *workload.extras())
 
     start = time.process_time()

@@ -74,6 +74,7 @@ class Workload:
     steps: int = 1  # requests in one call; all but the last are answered with a call of `read_log`
     formats: tuple[str, ...] = ("openai", "anthropic", "responses", "gemini")
     blocking: bool = False  # the method is plain, and each of `at_once` calls has a thread
+    main_thread: bool = False  # where a signal may come
 
     def prompt(self) -> list[dict[str, str]]:
         return _documents(self.size) if self.method == "embed" else content.conversation(self.turns)
@@ -181,6 +182,9 @@ _BLOCKING = [
     for row in _ROWS
     if row.name in ("short", "history", "burst", "paced")
 ]
+_BLOCKING.append(
+    replace(_BLOCKING[0], name="sync-main", title="Short call, blocking in the main thread", main_thread=True)
+)
 SYNC = [workload.name for workload in _BLOCKING]
 WORKLOADS = {workload.name: workload for workload in _ROWS + _BLOCKING}
 

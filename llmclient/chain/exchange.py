@@ -75,9 +75,7 @@ class Exchange:
 
     async def open(self, engine: Engine) -> None:
         """Send the request, and read up to the first content."""
-        self._watchdog.deadline = min(
-            self._began + self._patience, self._began + self._budget, self._call_deadline
-        )
+        self._watchdog.deadline = self._deadline(self._began)
         try:
             with self._watchdog:
                 key = self._access.key
@@ -115,9 +113,7 @@ class Exchange:
         """Read and decode until there is content, an event or an end."""
         draft = self.draft
         began = now = self._now()
-        deadline = began + (self._patience if self._patience < self._budget else self._budget)
-        if deadline > self._call_deadline:
-            deadline = self._call_deadline
+        deadline = self._deadline(began)
         try:
             while now < deadline:  # Bytes that never stop coming give the timer no turn.
                 chunk = await self._read_by(deadline)
@@ -167,6 +163,11 @@ class Exchange:
         if not self._released:
             self._release(attempt)
         return attempt
+
+    def _deadline(self, now: float) -> float:
+        """For a wait that begins now. `min` would cost several times as much, for every token."""
+        deadline = now + (self._patience if self._patience < self._budget else self._budget)
+        return deadline if deadline < self._call_deadline else self._call_deadline
 
     def _has_news(self, chunk: bytes) -> bool:
         """For a chunk that brought no content."""
@@ -231,7 +232,7 @@ class Exchange:
 
     async def _read_rest(self, seconds: float) -> bytes:
         body = bytearray()
-        deadline = min(self._now() + min(seconds, self._patience, self._budget), self._call_deadline)
+        deadline = min(self._now() + seconds, self._deadline(self._now()))
         with contextlib.suppress(Expired, ProviderError):
             while (
                 len(body) < _ERROR_BYTES
