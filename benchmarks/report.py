@@ -7,7 +7,7 @@ import platform
 from .clients import OURS
 from .environments import installed_packages
 from .rounds import COLD, Cell, fastest_peer
-from .workloads import WORKLOADS
+from .workloads import SYNC, WORKLOADS
 
 COLD_START_TARGET = 2  # the official SDK's time over llmclient's
 MEMORY_TARGET_MB = 45
@@ -17,7 +17,9 @@ def as_markdown(cells: list[Cell], rounds: int, tls: bool) -> str:
     method = f"Best of {rounds}{', over TLS' if tls else ''}; {machine()}."
     lines = [f"{method} The ratio is the fastest peer's figure over llmclient's."]
     for wire in dict.fromkeys(cell.wire for cell in cells):
-        lines += ["", *_table(wire, [cell for cell in cells if cell.wire == wire], rounds)]
+        for blocking in (False, True):  # Not every client has both kinds of call.
+            if own := [cell for cell in cells if cell.wire == wire and (cell.workload in SYNC) == blocking]:
+                lines += ["", *_table(wire, own, rounds)]
     notes = []
     if any(_cut_short(cell, rounds) for cell in cells):
         notes.append("- † Fewer rounds: slow, and far behind the fastest peer.")

@@ -14,15 +14,14 @@ from llmclient.chain.lease import Lease
 from llmclient.chain.plan import Plan
 from llmclient.chain.watch import Observer, Watch
 from llmclient.core.errors import BudgetExceededError, LlmError, ProviderError, UnsupportedError
-from llmclient.core.http import Engine
 from llmclient.core.response import NO_USAGE, Attempt, Outcome
 from llmclient.core.runtime import Expired, Runtime
 from llmclient.providers.refusals import amend
 from llmclient.providers.request import Request
 from llmclient.state.interface import Claim, Grant, Result, log
 from llmclient.targets.target import Target
-from llmclient.transport.on_loop import OnLoop
 from llmclient.transport.per_loop import PerLoop
+from llmclient.transport.timed import Timed, TimedEngine
 
 _ENDINGS = {"lost": "closed: another provider had content first", "cancelled": "closed by the caller"}
 
@@ -31,8 +30,8 @@ class Services(NamedTuple):
     """What a client's calls share."""
 
     gate: Gate
-    engines: PerLoop[Engine]
-    guarded_engines: PerLoop[Engine]  # For the URLs of a tenant's own chain.
+    engines: PerLoop[TimedEngine]
+    guarded_engines: PerLoop[TimedEngine]  # For the URLs of a tenant's own chain.
     retries: int
     on_attempt: Callable[[Attempt], object] | None
     observer: Observer | None
@@ -131,9 +130,8 @@ class Connector:
     async def _open(self, target: Target, last_resort: bool) -> Exchange | None:
         call, running, services = self._call, self.runtime, self._services
         engines = services.guarded_engines if call.roster.untrusted else services.engines
-        engine = target.provider.engine or engines.peek(running) or await engines.open(running)
-        if running.blocks and not getattr(engine, "serves_threads", False):
-            engine = OnLoop(engine)
+        own = target.provider.engine
+        engine = (engines.peek(running) or await engines.open(running)) if own is None else Timed(own)
         if (share := target.share) is not None:
             share.queued.add(self)
         try:

@@ -1,20 +1,19 @@
-"""One attempt: it owns the connection, the timer and the lease until it is closed."""
+"""One attempt: it owns the connection, the deadlines and the lease until it is closed."""
 
 import contextlib
 import inspect
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 from llmclient.chain.call import Call
 from llmclient.chain.lease import Lease
 from llmclient.core import codec
 from llmclient.core.errors import ClientClosedError, LlmError, ProviderError, ProviderTimeoutError
-from llmclient.core.http import Authorizer, Engine, Headers, HttpReply, HttpRequest
+from llmclient.core.http import Authorizer, Headers, HttpRequest
 from llmclient.core.prices import Bill
 from llmclient.core.response import Attempt, Outcome, Response
-from llmclient.core.runtime import Expired, Runtime, Watchdog
+from llmclient.core.runtime import Expired, Runtime, within
 from llmclient.core.secrets import scrub, secrets_in
 from llmclient.providers import hints
 from llmclient.providers.draft import Draft
@@ -25,6 +24,7 @@ from llmclient.targets.access import Access
 from llmclient.targets.deadlines import Deadlines
 from llmclient.targets.keys import ask_for_key
 from llmclient.targets.target import Target
+from llmclient.transport.timed import TimedEngine, TimedReply
 from llmclient.wire.lines import MAX_FRAME, too_large
 
 _ERROR_BYTES = 1024 * 1024
@@ -53,7 +53,7 @@ class Exchange:
         self.started = False  # Content has come.
         self.over = False  # The answer is whole, or `failure` is set.
         self.at_end = False  # Of the body.
-        self._reply: HttpReply | None = None
+        self._reply: TimedReply | None = None
         self._request: HttpRequest | None = None
         self._own_fault = self._released = False
         self._held_bytes = 0
@@ -69,32 +69,25 @@ class Exchange:
         self._patience, self._idle, self._budget = self._waits
         self._call_deadline = call_deadline
         self._runtime, self._now = runtime, runtime.now
-        self._watchdog = runtime.watchdog()
         self._began = self._now()
         target.in_flight.add(self)
 
-    async def open(self, engine: Engine) -> None:
+    async def open(self, engine: TimedEngine) -> None:
         """Send the request, and read up to the first content."""
-        self._watchdog.deadline = self._deadline(self._began)
+        deadline, key = self._deadline(self._began), self._access.key
         try:
-            with self._watchdog:
-                key = self._access.key
-                if isinstance(key, Authorizer):
-                    await self._runtime.hand_over(key.authorize(request := self._prepare(None)))
-                    self._secrets += secrets_in(request.headers)
-                else:
-                    if callable(key):
-                        key = await ask_for_key(key, self._runtime, self._access.paid_by == "tenant")
-                    request = self._prepare(key)
-                reply = self._reply = await engine.send(request)
+            if isinstance(key, Authorizer):
+                await within(self._runtime, deadline, key.authorize(request := self._prepare(None, deadline)))
+                self._secrets += secrets_in(request.headers)
+            else:
+                if callable(key):
+                    key = await ask_for_key(key, self._runtime, deadline, self._access.paid_by == "tenant")
+                request = self._prepare(key, deadline)
+            reply = self._reply = await engine.send(request)
         except Expired:
-            return self._fail(self._timeout(self._watchdog.deadline))
+            return self._fail(self._timeout(deadline))
         except ProviderError as error:
             return self._fail(error)
-        # The default engine's replies keep a deadline themselves, which spares each token a watchdog.
-        self._read_by: Callable[[float], Awaitable[bytes]] = getattr(reply, "read_by", None) or partial(
-            _read_watched, reply, self._watchdog
-        )
         if seconds := hints.spent_for(reply.headers):
             self._lease.pause(seconds)
         spent = self._now() - self._began
@@ -111,12 +104,13 @@ class Exchange:
 
     async def read(self) -> None:
         """Read and decode until there is content, an event or an end."""
-        draft = self.draft
+        reply, draft = self._reply, self.draft
+        assert reply is not None
         began = now = self._now()
         deadline = self._deadline(began)
         try:
             while now < deadline:  # Bytes that never stop coming give the timer no turn.
-                chunk = await self._read_by(deadline)
+                chunk = await reply.read(deadline)
                 try:
                     self._decoder.feed(chunk)
                 except ProviderError as error:
@@ -149,10 +143,8 @@ class Exchange:
         self._release(self._record("answered", None))
         if not inspect.isawaitable(verdict := accept(response)):
             return bool(verdict)
-        self._watchdog.deadline = self._call_deadline
         try:
-            with self._watchdog:
-                return bool(await self._runtime.hand_over(verdict))
+            return bool(await within(self._runtime, self._call_deadline, verdict))
         except Expired:
             self._fail(out_of_time(self._call))
         return False
@@ -212,7 +204,7 @@ class Exchange:
         found = (self._reply and hints.request_id(self._reply.headers)) or self.draft.request_id
         return found and scrub(found, self._secrets)
 
-    def _prepare(self, key: str | None) -> HttpRequest:
+    def _prepare(self, key: str | None, deadline: float) -> HttpRequest:
         headers = self._call.headers(self.target, self._access, key)
         if key:
             self._secrets += (key,)
@@ -226,18 +218,17 @@ class Exchange:
             sent.body,
             self._connect_timeout,
             self._runtime,
-            self._watchdog.deadline,
+            deadline,
         )
         return self._request
 
     async def _read_rest(self, seconds: float) -> bytes:
-        body = bytearray()
+        reply, body = self._reply, bytearray()
+        assert reply is not None
         deadline = min(self._now() + seconds, self._deadline(self._now()))
         with contextlib.suppress(Expired, ProviderError):
             while (
-                len(body) < _ERROR_BYTES
-                and self._now() < deadline
-                and (chunk := await self._read_by(deadline))
+                len(body) < _ERROR_BYTES and self._now() < deadline and (chunk := await reply.read(deadline))
             ):
                 body += chunk
         return bytes(body)
@@ -279,12 +270,6 @@ class Exchange:
         # Both could lead to the request's headers, or to a reply that echoes them.
         error.__context__ = error.__traceback__ = None
         self.failure, self.over = error, True
-
-
-async def _read_watched(reply: HttpReply, watchdog: Watchdog, deadline: float) -> bytes:
-    watchdog.deadline = deadline
-    with watchdog:
-        return await reply.read()
 
 
 def out_of_time(call: Call) -> ProviderError:

@@ -22,7 +22,7 @@ class HttpRequest(msgspec.Struct):
     headers: dict[str, str]
     body: bytes
     connect_timeout: float
-    runtime: Runtime  # This and the next are for the built-in engines.
+    runtime: Runtime  # This and the next are for the chain and the default engine.
     deadline: float
     connected: bool = False
     queued: bool = False  # It had to wait for the engine's other requests.

@@ -91,6 +91,16 @@ def current_asyncio() -> "_Asyncio":
     return running
 
 
+async def within(
+    running: Runtime, deadline: float, work: Awaitable[T], undo: Callable[[T], object] | None = None
+) -> T:
+    """Hand over `work`, and raise `Expired` at the deadline."""
+    watchdog = running.watchdog()
+    watchdog.deadline = deadline
+    with watchdog:
+        return await running.hand_over(work, undo)
+
+
 def call_later_on(runtime: Runtime, function: Callable[[], object]) -> None:
     """Run a function on its loop or, if that has ended, here."""
     try:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from llmclient.core.errors import AuthenticationError, ConfigurationError, LlmError, ProviderError
 from llmclient.core.http import Authorizer, is_header_value
-from llmclient.core.runtime import Expired, Runtime
+from llmclient.core.runtime import Expired, Runtime, within
 from llmclient.core.secrets import Key
 from llmclient.providers.base import BearerToken, Provider
 
@@ -56,10 +56,12 @@ def account_headers(provider: Provider) -> dict[str, str]:
     }
 
 
-async def ask_for_key(function: Callable[[], object], running: Runtime, for_tenant: bool) -> str:
+async def ask_for_key(
+    function: Callable[[], object], running: Runtime, deadline: float, for_tenant: bool
+) -> str:
     try:
         key = function()
-        key = await running.hand_over(key) if inspect.isawaitable(key) else key
+        key = await within(running, deadline, key) if inspect.isawaitable(key) else key
     except Exception as error:
         # As any other error, the failure of one tenant's key could rest the provider for all.
         spreads = isinstance(error, ProviderError) and not isinstance(error, AuthenticationError)

@@ -6,14 +6,13 @@ half of a short call's CPU, and they work only on a loop's own thread.
 
 import asyncio
 import copy
-import math
 import time
 import weakref
 from collections.abc import Mapping
 
 from llmclient.core.errors import ClientClosedError, ConfigurationError, LlmError
 from llmclient.core.http import HttpRequest
-from llmclient.core.runtime import Expired
+from llmclient.core.runtime import Expired, within
 from llmclient.transport.connection import READ_SIZE, Connection, Pieces
 from llmclient.transport.dialler import Dialler, Route
 from llmclient.transport.failures import connect_timeout, connection_failure
@@ -25,8 +24,6 @@ from llmclient.wire.http import BrokenHttp, Dropped, Inflater, is_packed
 class AiohttpEngine:
     """The connections of one loop, and of the blocking callers that it serves."""
 
-    serves_threads = True
-
     def __init__(self, max_connections: int, guard: Guard | None = None) -> None:
         self._dialler = Dialler(guard)
         self._pool = ConnectionPool(max_connections, _abort, time.monotonic)
@@ -36,7 +33,9 @@ class AiohttpEngine:
         route = self._dialler.route(request.url, request.connect_timeout)
         pool, running = self._pool, request.runtime
         pieces, key = _pieces(request, route), (route.origin, running.blocks)
-        origin = pool.enter(key) or await pool.wait(key, request)
+        origin = pool.enter(key) or await within(
+            running, request.deadline, pool.wait(key, request), pool.leave
+        )
         connection, reused = None, False
         try:
             while True:
@@ -45,7 +44,8 @@ class AiohttpEngine:
                 reused = connection is not None
                 try:
                     if connection is None:
-                        connection = await running.hand_over(self._dial(route, running.blocks), _abort)
+                        dialling = self._dial(route, running.blocks)
+                        connection = await within(running, request.deadline, dialling, _abort)
                     request.connected = True
                     connection.send(pieces, running, request.deadline)
                     while not connection.replies.status:
@@ -123,11 +123,7 @@ class _Reply:
         self._chunks = replies.chunks
         self._closed = False
 
-    async def read(self) -> bytes:
-        return await self.read_by(math.inf)
-
-    async def read_by(self, deadline: float) -> bytes:
-        """As `read`, but raises `Expired` if it would wait past the deadline."""
+    async def read(self, deadline: float) -> bytes:
         connection = self._connection
         while not (chunks := self._chunks):
             if self._closed:
@@ -162,10 +158,10 @@ class _PackedReply(_Reply):
         super().__init__(pool, origin, connection)
         self._inflater = Inflater()
 
-    async def read_by(self, deadline: float) -> bytes:
+    async def read(self, deadline: float) -> bytes:
         packed = b""
         try:
-            while not (data := self._inflater.feed(packed)) and (packed := await super().read_by(deadline)):
+            while not (data := self._inflater.feed(packed)) and (packed := await super().read(deadline)):
                 pass
             return data
         except BrokenHttp as error:

@@ -7,13 +7,13 @@ from typing import Any
 
 from llmclient.core import runtime
 from llmclient.core.errors import ConfigurationError
-from llmclient.core.http import Engine
 from llmclient.core.policies import is_count
 from llmclient.transport.guard import Guard
 from llmclient.transport.per_loop import PerLoop
+from llmclient.transport.timed import Timed, TimedEngine
 
 
-def engines(name: str | None, http_client: Any, max_connections: int) -> PerLoop[Engine]:
+def engines(name: str | None, http_client: Any, max_connections: int) -> PerLoop[TimedEngine]:
     """Check the choice now. Nothing is imported or opened until a loop asks for its engine."""
     _check_name(name, "engine")
     if http_client is not None:
@@ -26,7 +26,7 @@ def engines(name: str | None, http_client: Any, max_connections: int) -> PerLoop
     return PerLoop(functools.partial(_make, name, http_client, max_connections, None))
 
 
-def guarded_engines(name: str | None, max_connections: int, allowed: Collection[str]) -> PerLoop[Engine]:
+def guarded_engines(name: str | None, max_connections: int, allowed: Collection[str]) -> PerLoop[TimedEngine]:
     """Pools of their own, with no proxy and never the user's client, that reach only public addresses."""
     return PerLoop(functools.partial(_make, name, None, max_connections, Guard(allowed)))
 
@@ -38,11 +38,11 @@ def _check_name(name: str | None, source: str) -> None:
 
 def _make(
     name: str | None, http_client: Any, max_connections: int, guard: Guard | None, running: runtime.Runtime
-) -> Engine:
+) -> TimedEngine:
     if http_client is not None:
         from llmclient.transport.httpx_engine import BorrowedHttpxEngine
 
-        return BorrowedHttpxEngine(http_client)
+        return Timed(BorrowedHttpxEngine(http_client))
     if name == "aiohttp" and not running.is_asyncio:
         raise ConfigurationError("engine='aiohttp' needs asyncio; on trio, leave the engine unset")
     if name is None:
@@ -51,7 +51,7 @@ def _make(
     if name == "httpx" or not running.is_asyncio:
         from llmclient.transport.httpx_engine import HttpxEngine
 
-        return HttpxEngine(running, max_connections, guard)
+        return Timed(HttpxEngine(running, max_connections, guard))
     from llmclient.transport.aiohttp_engine import AiohttpEngine
 
     return AiohttpEngine(max_connections, guard)

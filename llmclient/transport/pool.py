@@ -51,7 +51,24 @@ class ConnectionPool(Generic[T]):
 
     async def wait(self, key: Hashable, request: HttpRequest) -> Origin[T]:
         request.queued = True
-        return await request.runtime.hand_over(self._queue(key), self.leave)
+        waiter = Waiter(runtime.current(), math.inf)
+        with self._lock:
+            if (origin := self.enter(key)) is not None:
+                return origin
+            origin = self._origins[key]
+            origin.line[waiter] = None
+        try:
+            await waiter.wait()
+            if self.closed:
+                raise ClientClosedError
+        except BaseException:
+            with self._lock:
+                if waiter in origin.line:
+                    del origin.line[waiter]
+                else:
+                    self.leave(origin)
+            raise
+        return origin
 
     def take_idle(self, origin: Origin[T]) -> T | None:
         with self._lock:
@@ -88,26 +105,6 @@ class ConnectionPool(Generic[T]):
                 for waiter in origin.line:
                     waiter.wake()
             return idle
-
-    async def _queue(self, key: Hashable) -> Origin[T]:
-        waiter = Waiter(runtime.current(), math.inf)
-        with self._lock:
-            if (origin := self.enter(key)) is not None:
-                return origin
-            origin = self._origins[key]
-            origin.line[waiter] = None
-        try:
-            await waiter.wait()
-            if self.closed:
-                raise ClientClosedError
-        except BaseException:
-            with self._lock:
-                if waiter in origin.line:
-                    del origin.line[waiter]
-                else:
-                    self.leave(origin)
-            raise
-        return origin
 
     def _drop_idle(self, before: float) -> None:
         for origin in self._origins.values():
