@@ -144,8 +144,11 @@ def media_url(media: Media) -> str | msgspec.Raw:
     """The media's URL, or its bytes as a `data:` URL that the encoder need not scan again."""
     if media.url:
         return media.url
-    url = bytearray(b'"data:%s;base64' % media.media_type.encode())
-    comma = len(url)
+    start = b'"data:%s;base64' % media.media_type.encode()
+    comma = len(start)
+    # Left to grow, it takes half as much again, which malloc then returns to the system after every call.
+    url = bytearray(comma + len(media.data or b"") * 4 // 3 + 16)
+    url[:comma] = start
     codec.encode_into(media.data, url, comma)  # In place, since a copy of megabytes costs as much again.
     url[comma] = ord(",")  # It was the opening quote.
     return msgspec.Raw(url)
