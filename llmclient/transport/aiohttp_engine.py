@@ -102,10 +102,11 @@ def _abort(connection: Connection) -> None:
 
 def _pieces(request: HttpRequest, route: Route) -> Pieces:
     body, headers = request.body, route.headers | request.headers
-    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-    if not len(headers) == lines.count("\r") == lines.count("\n"):
+    headers["content-length"] = str(len(body))
+    lines = "\r\n".join(map(": ".join, headers.items()))
+    if not len(headers) - 1 == lines.count("\r") == lines.count("\n"):
         raise ConfigurationError("a header holds a line break")
-    start = f"{request.method} {route.target} HTTP/1.1\r\n{lines}content-length: {len(body)}\r\n\r\n".encode()
+    start = f"{request.method} {route.target} HTTP/1.1\r\n{lines}\r\n\r\n".encode()
     # Two packets cost less than a copy. So does a view, of which an unsent rest is cut.
     return (start + body,) if len(body) < READ_SIZE else (start, memoryview(body))
 

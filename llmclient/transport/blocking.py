@@ -37,6 +37,7 @@ class BlockingConnection(Connection):
         super().__init__(sessions, timer)
         self._running: Any = None  # The runtime that has it, which may `cut` it.
         self._writing = False
+        self._owing = False  # TLS has bytes of its own for the server.
         self._unsent = False  # Writing has been given up.
         self._socket.setblocking(True)
         self._selector = Selector()
@@ -52,15 +53,16 @@ class BlockingConnection(Connection):
 
     def receive(self, deadline: float) -> None:
         try:
-            if self._sessions and not self._writing:
+            if self._owing and not self._writing:
+                self._owing = False
                 self._write(b"", deadline)
             self.deadline = deadline
             if deadline < self._timer.set_for:
                 self._timer.ask_for(deadline)
             data = self._socket.recv(READ_SIZE)
             self.deadline = math.inf
-            if self.error is None:
-                self._feed(data)
+            if self.error is None and self._feed(data):
+                self._owing = True
         except (OSError, BrokenHttp) as error:
             self.error = self.error or error.with_traceback(None)
 

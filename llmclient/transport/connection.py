@@ -1,9 +1,8 @@
 """An open connection of the default engine, and the kind that an event loop reads."""
 
 import asyncio
-import functools
 import math
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from llmclient.core.runtime import Expired, Runtime
@@ -31,9 +30,9 @@ class Connection:
         self.replies = Replies()
         self.error: Exception | None = None
         self._sessions = sessions[::-1]
-        self._feed = self.replies.feed
+        self._feed: Callable[[bytes], int | None] = self.replies.feed
         for session in self._sessions:
-            self._feed = functools.partial(session.open, self._feed)
+            session.feed, self._feed = self._feed, session.open
 
     def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
         """Write a request. This gives way to an early reply: a server may refuse before it has read all."""
@@ -63,7 +62,7 @@ class Connection:
         self.interrupt(ConnectionAbortedError())
 
     def _seal(self, data: bytes | memoryview) -> bytes | memoryview:
-        """What to write. For no data, that is what TLS owes the server, as when that asks for new keys."""
+        """What to write. For no data, that is what TLS owes the server."""
         for session in self._sessions:
             data = session.seal(data)
         return data
@@ -116,9 +115,8 @@ class LoopConnection(Connection, asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         try:
-            self._feed(data)
-            if self._sessions and (owed := self._seal(b"")):
-                self._transport.write(owed)
+            if self._feed(data):
+                self._transport.write(self._seal(b""))
         except (OSError, BrokenHttp) as error:
             return self.interrupt(error.with_traceback(None))
         waiter, self._waiter = self._waiter, None

@@ -17,6 +17,8 @@ _begun: contextvars.ContextVar[list["Session"] | None] = contextvars.ContextVar(
 class Session:
     """Encrypts and decrypts for one connection. It does no I/O."""
 
+    feed: Callable[[bytes], int | None]  # The next layer: another's `open`, or the reader of replies.
+
     def __init__(self, state: ssl.SSLObject, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO) -> None:
         self._state, self._incoming, self._outgoing = state, incoming, outgoing
 
@@ -25,17 +27,24 @@ class Session:
             data = memoryview(data)[self._state.write(data) :]
         return self._outgoing.read()
 
-    def open(self, feed: Callable[[bytes], None], data: bytes) -> None:
-        """Give `feed` what each whole record holds. For both, no bytes mean the end."""
+    def open(self, data: bytes) -> int | None:
+        """Give `feed` what each whole record holds. For both, no bytes mean the end.
+
+        The result is true if some layer owes the server bytes, as when that asks for new keys.
+        """
         if not data:
-            return feed(data)
+            return self.feed(data)
         self._incoming.write(data)
-        while data and self._incoming.pending:
+        owed = None
+        while True:
             try:
                 data = self._state.read(_RECORD)
             except ssl.SSLWantReadError:
-                return
-            feed(data)
+                break
+            owed = self.feed(data)
+            if not (self._incoming.pending and data):
+                break
+        return owed or self._outgoing.pending
 
 
 @contextlib.contextmanager
