@@ -54,11 +54,8 @@ class ServerSentEvents:
         self._more = bytearray()  # An event's data lines after the first.
 
     def feed(self, chunk: bytes) -> list[Frame]:
-        lines = self._lines.feed(chunk)
-        if not chunk:
-            lines.append(b"")  # Some servers leave out the last blank line.
         frames = []
-        for line in lines:
+        for line in self._lines.feed(chunk):  # It adds the last blank line, which some servers leave out.
             if line:
                 field, _, value = line.partition(b":")
                 if field == b"data":

@@ -3,6 +3,7 @@
 from llmclient.core.errors import InvalidResponseError
 
 MAX_FRAME = 64 * 1024 * 1024
+_LF, _CR = b"\n\r"
 
 
 def too_large() -> InvalidResponseError:
@@ -12,27 +13,28 @@ def too_large() -> InvalidResponseError:
 class Lines:
     """Scans each byte once, so that a long line costs linear time."""
 
-    __slots__ = ("_after_cr", "_held")
+    __slots__ = ("_after_cr", "_held", "_unfinished")
 
     def __init__(self) -> None:
         self._held = bytearray()
         self._after_cr = False
+        self._unfinished = False  # The last chunk ended inside a line, or perhaps inside a CRLF.
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The lines that this chunk completes. An empty chunk is the end, and completes the last line."""
+        """The lines that this chunk completes. An empty chunk is the end: it gives the rest and a blank."""
         if not chunk:
-            return [bytes(self._held)] if self._held else []
-        if self._after_cr or 13 in chunk:
-            skip, self._after_cr = self._after_cr and chunk[0] == 10, chunk[-1] == 13
-            chunk = chunk[skip:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        lines = chunk.split(b"\n")
-        tail = lines.pop()
-        if tail or self._held or len(chunk) > MAX_FRAME:
-            self._carry(lines, tail)
+            return [bytes(self._held), b""]
+        lines = chunk.splitlines()
+        if self._unfinished or chunk[-1] != _LF or len(chunk) > MAX_FRAME:
+            self._carry(chunk, lines)
         return lines
 
-    def _carry(self, lines: list[bytes], tail: bytes) -> None:
+    def _carry(self, chunk: bytes, lines: list[bytes]) -> None:
         """Give the first line what came before it, and hold the start of the next."""
+        if self._after_cr and chunk[0] == _LF:
+            del lines[0]
+        self._after_cr, self._unfinished = chunk[-1] == _CR, chunk[-1] != _LF
+        tail = b"" if chunk[-1] in (_CR, _LF) else lines.pop()
         held = self._held
         if held and lines:
             lines[0] = b"".join((held, lines[0]))

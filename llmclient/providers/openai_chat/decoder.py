@@ -111,10 +111,10 @@ class ChatDecoder(Decoder):
                 continue
             # Perplexity sends both: an empty delta in a whole reply, and the text so far in a stream.
             if choice.message is not None and (self._whole or not (self._streamed or choice.delta)):
-                self._on_delta(choice.message, whole=True)
+                self._on_delta(choice.message, True)
             elif choice.delta is not None:
                 self._streamed = True
-                self._on_delta(choice.delta, whole=False)
+                self._on_delta(choice.delta, False)
             if choice.finish_reason or choice.error:
                 self._on_finish_reason(choice)
 
