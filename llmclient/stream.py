@@ -1,8 +1,9 @@
 """A streamed answer."""
 
+from operator import length_hint
 from typing import Generic, Protocol, Self, TypeVar
 
-from llmclient.chain.run import Run
+from llmclient.chain.run import NO_EVENTS, Run
 from llmclient.chain.withheld import Tally
 from llmclient.core.errors import LlmError, ProviderError, StreamInterruptedError
 from llmclient.core.events import Event, TextEvent
@@ -19,13 +20,12 @@ class Stream(Generic[T_co]):
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._pending: list[Event] = []  # The next is last.
         self._tally: Tally | None = None
         self._final: Response[T_co] | None = None  # What the caller had when the stream was closed.
 
     async def __aenter__(self) -> Self:
-        if not self._pending:
-            self._pending = (await self._run.advance())[::-1]
+        if not length_hint(self._run.ready):
+            await self._run.advance()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -35,22 +35,12 @@ class Stream(Generic[T_co]):
         return self
 
     async def __anext__(self) -> Event:
-        if self._pending:
-            return self._pending.pop()
-        if self._run.closed and self._run.response is None and self._final is None:
-            # Ending quietly here would pass a part off as the whole.
-            raise StreamInterruptedError(
-                ProviderError("it had already failed or been cancelled"), self.partial
-            )
-        events = self._pending = await self._run.advance()
-        if not events:
-            raise StopAsyncIteration
-        events.reverse()
-        return events.pop()
-
-    def take_ready(self) -> Event | None:
-        """The next event if it has been decoded already, without waiting."""
-        return self._pending.pop() if self._pending else None
+        for event in self._run.ready:
+            return event
+        await self._run.advance()
+        for event in self._run.ready:
+            return event
+        raise self._ending() or StopAsyncIteration
 
     def iter_text(self) -> "TextStream":
         """The text alone. It cannot be taken back, so where the stream would restart, this raises."""
@@ -67,17 +57,24 @@ class Stream(Generic[T_co]):
     @property
     def partial(self) -> Response[T_co]:
         """What the events so far add up to. Its `finish_reason` is `other` until the end."""
-        if self._final is not None or not self._pending:
+        ready = self._run.ready
+        if self._final is not None or not length_hint(ready):
             return self._final or self._run.partial()
-        if self._tally is None or self._tally.stack is not self._pending:
-            self._tally = Tally(self._pending)
+        if self._tally is None or self._tally.events is not ready:
+            self._tally = Tally(ready)
         return self._run.partial(self._tally.left())
 
     async def aclose(self) -> None:
         """Close the connection. This is safe to repeat."""
         self._final = self.partial
-        self._pending = []
+        self._run.ready = NO_EVENTS
         await self._run.aclose()
+
+    def _ending(self) -> LlmError | None:
+        """The error of a stream that has no more events, if ending quietly would pass a part off as whole."""
+        if self._run.response is not None or self._final is not None:
+            return None
+        return StreamInterruptedError(ProviderError("it had already failed or been cancelled"), self.partial)
 
     def _forbid_restarts(self) -> None:
         if self._run.on_interrupt == "restart":

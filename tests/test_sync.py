@@ -234,6 +234,48 @@ def test_another_thread_may_close_a_stream_that_is_being_read(serve, loop_engine
         assert (client.generate("Again").content, backup.requests) == ("Again", [])
 
 
+def test_a_second_reader_is_refused_and_the_first_loses_nothing(serve):
+    refused = threading.Event()
+
+    def when_refused(request):
+        assert refused.wait(10)
+        return CHAT.answer("Ye", "s.")(request)
+
+    server = serve(when_refused)
+    with SyncLlmClient(CHAT.provider(server)) as client, ThreadPoolExecutor(1) as pool:
+        stream = client.generate_stream("Hi")
+        reading = pool.submit(lambda: "".join(stream.iter_text()))
+        wait_until(lambda: server.requests)
+        with pytest.raises(LlmError, match="another thread is reading"):
+            next(stream)
+        refused.set()
+        assert reading.result(10) == "Yes."
+
+
+def test_a_callback_may_close_its_own_stream(serve):
+    server = serve(echo)
+    with SyncLlmClient(CHAT.provider(server)) as client:
+        stream = client.generate_stream("Hi", accept=lambda response: stream.close() is None)
+        assert [event.type for event in stream] == ["text"]
+        assert (stream.partial.content, client.health()[0].in_flight) == ("Hi", 0)
+        assert client.generate("Again").content == "Again"
+
+
+def test_closing_at_any_moment_of_a_busy_stream_keeps_what_was_read(serve):
+    words = [f"{number} " for number in range(3000)]
+    chance = random.Random(5)
+    provider = CHAT.provider(serve(CHAT.answer(*words)), limits=Limits(concurrency=1))
+    with SyncLlmClient(provider, timeout=10) as client, ThreadPoolExecutor(3) as pool:
+        for _ in range(20):
+            stream = client.generate_stream("Hi")
+            reading = pool.submit("".join, stream.iter_text())
+            time.sleep(chance.uniform(0, 0.01))
+            for closing in [pool.submit(stream.close) for _ in range(2)]:
+                closing.result(10)
+            assert "".join(words).startswith(reading.result(10))
+            assert client.health()[0].in_flight == 0
+
+
 def test_one_threads_timeout_never_reaches_another_call(serve):
     """Deadlines fall about when the answers come, on connections that pass from thread to thread."""
     server = serve(lambda request: replace(echo(request), delay=0.004))

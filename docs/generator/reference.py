@@ -70,10 +70,10 @@ SUPPORTING = {
 }
 # Members that only the library uses, such as the constructor of what a call returns.
 INTERNAL = {
-    "Stream": "__init__ take_ready",
+    "Stream": "__init__",
     "Bulk": "__init__",
     "SyncStream": "__init__",
-    "ReplyStream": "__init__ take_ready",
+    "ReplyStream": "__init__",
     "SseStream": "__init__",
     "Gemini": "resource",
     "Bedrock": "place at is_token",

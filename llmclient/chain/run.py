@@ -1,6 +1,6 @@
 """Advancing a call: read on and, after a failure, raise, restart, continue or move on unseen."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -34,6 +34,7 @@ from llmclient.targets.target import Target
 _NOTHING = Response(
     ChatMessage("assistant", ""), "", "", 0.0, "other", None, NO_USAGE, (), (), None, Headers({}), None
 )
+NO_EVENTS: Iterator[Event] = iter([])
 _CONTINUED = Note("continued", "the answer was interrupted, and the next attempt was asked to go on with it")
 
 
@@ -46,6 +47,7 @@ class Run:
 
     def __init__(self, services: Services, call: Call, targets: list[Target] | None = None) -> None:
         self.response: Response[Any] | None = None
+        self.ready = NO_EVENTS  # For the caller of a live call.
         self.closed = False
         self.caller: runtime.Runtime | None = None  # Set before the first step, unless a loop takes them.
         self._connector: Connector | None = None
@@ -58,8 +60,8 @@ class Run:
         self._prompt = call.messages
         self.on_interrupt: OnInterrupt = call.policy.get("on_interrupt", "raise")
 
-    async def advance(self) -> list[Event]:
-        """The next events, or none once closed. A call that is not live gives only `done`."""
+    async def advance(self) -> None:
+        """Go on until there are events in `ready`, which must be empty, or the call is closed."""
         try:
             while not self.closed:
                 exchange = self._exchange
@@ -75,17 +77,16 @@ class Run:
                 if not self.call.live:
                     draft.events.clear()
                 elif draft.events and draft.has_content:  # Until then, a gateway's own events are held back.
-                    events, draft.events = draft.events, []
-                    return events if self._shown else self._commit(events)
-                if exchange.over and (events := await self._conclude(exchange)):
-                    return events
+                    self.ready, draft.events = iter(draft.events), []
+                    return None if self._shown else self._commit()
+                if exchange.over:
+                    await self._conclude(exchange)
         except BaseException as error:
             self.close(error)
             if isinstance(error, ClientClosedError) and self._shown:
                 raise self._interruption(ProviderError(str(error), code="closed")) from error
             raise
         self.close()
-        return []
 
     def close(self, error: BaseException | None = None) -> bool:
         """End the call at once, and say whether that cut an attempt short."""
@@ -133,14 +134,15 @@ class Run:
             failure = error
         raise self._interruption(failure)
 
-    def _commit(self, events: list[Event]) -> list[Event]:
+    def _commit(self) -> None:
         self._shown = True
         if self._watch is not None:
             self._watch.content()
-        error, self._restart = self._restart, None
-        return events if error is None else [RestartEvent(error), *events]
+        if self._restart is not None:
+            self.ready = iter([RestartEvent(self._restart), *self.ready])
+            self._restart = None
 
-    async def _conclude(self, exchange: Exchange) -> list[Event]:
+    async def _conclude(self, exchange: Exchange) -> None:
         connector = self._connector
         assert connector is not None
         error: LlmError | None = exchange.failure
@@ -157,13 +159,12 @@ class Run:
                     message, response=response, provider=response.provider
                 )
             if self.closed:
-                return []
+                return
             if error is None:
                 return self._answer(connector, exchange, response)
         self._recover(connector, exchange, error)
-        return []
 
-    def _answer(self, connector: Connector, exchange: Exchange, response: Response[Any]) -> list[Event]:
+    def _answer(self, connector: Connector, exchange: Exchange, response: Response[Any]) -> None:
         self._exchange, self.closed = None, True
         attempt = connector.close(exchange, "answered")
         learnt = self.call.amended.get(exchange.target)
@@ -171,10 +172,9 @@ class Run:
         if learnt is not None and (attempt.paid_by == "operator" or self.call.roster.untrusted):
             exchange.target.quirks = lasting(learnt, exchange.target.quirks)
         self.response = replace(response, attempts=tuple(connector.plan.attempts))
-        events = self._commit([*exchange.draft.events, DoneEvent(self.response)])
-        if self._watch is not None:
-            self.close()
-        return events
+        if self.call.live:
+            self.ready = iter([*exchange.draft.events, DoneEvent(self.response)])
+            self._commit()
 
     def _recover(self, connector: Connector, exchange: Exchange, error: LlmError) -> None:
         """Close a failed attempt, and raise unless the call goes on."""

@@ -1,6 +1,9 @@
 """Taking from a message the events that have been decoded but not yet given to the caller."""
 
+from collections.abc import Iterator
+from copy import copy
 from itertools import accumulate
+from operator import length_hint
 from typing import NamedTuple
 
 from llmclient.core.events import Event, ReasoningEvent, TextEvent, ToolCallEvent
@@ -37,11 +40,11 @@ class Withheld(NamedTuple):
 
 
 class Tally:
-    """Counts a stack of events once, so that asking after each one is popped does not count them again."""
+    """Counts what a list's iterator has left once, so that asking after each event does not count again."""
 
-    def __init__(self, stack: list[Event]) -> None:
-        self.stack = stack
-        self._totals = list(accumulate(stack, Withheld.plus, initial=Withheld()))
+    def __init__(self, events: Iterator[Event]) -> None:
+        self.events = events
+        self._totals = list(accumulate(reversed([*copy(events)]), Withheld.plus, initial=Withheld()))
 
     def left(self) -> Withheld:
-        return self._totals[len(self.stack)]
+        return self._totals[length_hint(self.events)]

@@ -3,20 +3,20 @@
 import asyncio
 import contextlib
 import math
-import threading
 import time
-import types
 import weakref
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
+from threading import get_ident
 from typing import Any, TypeVar
 
-from llmclient.core.errors import ClientClosedError
+from llmclient.core.errors import ClientClosedError, LlmError
 from llmclient.core.runtime import Watchdog, Work, current
 from llmclient.sync.bridge import PAUSE, Bridge, Job
 from llmclient.sync.interrupts import HeldInterrupt
 from llmclient.transport.blocking import BlockingConnection
 
 T = TypeVar("T")
+Step = Callable[[], Awaitable[object]]
 
 
 class Caller:
@@ -32,36 +32,52 @@ class Caller:
         self.loop = bridge.loop
         self.deadline = math.inf
         self._bridge = bridge
-        self._lock = threading.RLock()  # Held by the thread that is inside the call.
+        self._vacant = True  # Deleted while a thread is inside the call.
+        self._thread: int | None = None
         self._is_cut = self._is_watched = False
         self._job: Job[Any] | None = None
         self._connection: BlockingConnection | None = None
         bridge.callers.add(weakref.ref(self, bridge.callers.discard))
 
-    def run(self, step: Callable[[], Awaitable[T]]) -> T:
-        bridge, thread = self._bridge, threading.get_ident()
+    def run(self, step: Step, evicts: bool = False, held: bool = False) -> None:
+        """Take a step, as the only thread inside the call. `held` says that Ctrl-C is being held."""
+        bridge, thread = self._bridge, get_ident()
         if bridge.forked or thread == bridge.ident:
             raise bridge.refusal()
-        result: T
-        with self._lock:
-            if thread == bridge.main_ident:
-                with HeldInterrupt(self._cut):
-                    (result,) = _drive(step())
-            else:
-                (result,) = _drive(step())
-        return result
-
-    def finish(self, step: Callable[[], Awaitable[T]]) -> T:
-        """As `run`, once any other thread has been made to leave the call."""
-        while not (self._bridge.forked or self.evict()):
+        if thread == bridge.main_ident and not held:
+            with HeldInterrupt(self._cut):
+                return Caller.run(self, step, evicts, True)
+        while (outer := self._thread) != thread:  # A callback may close its own stream.
+            try:
+                del self._vacant  # Only one thread can. An RLock would add a twentieth to each token.
+                break
+            except AttributeError:
+                if not evicts:
+                    raise LlmError("another thread is reading this stream") from None
+            self._cut()
             time.sleep(PAUSE)
-        self._is_cut = False
-        return self.run(step)
+        try:
+            self._thread = thread
+            () = step().__await__()  # It never suspends, so this runs it to its end.
+        finally:
+            if outer != thread:
+                self._thread = None
+                self._vacant = True
+
+    def finish(self, step: Step) -> None:
+        """As `run`, but any other thread is made to leave the call."""
+
+        def uncut() -> Awaitable[object]:
+            self._is_cut = False
+            return step()
+
+        if not self._bridge.forked:
+            self.evict()
+        self.run(uncut, evicts=True)
 
     def evict(self) -> bool:
         """Say whether no other thread is inside the call. If one is, its waits raise `ClientClosedError`."""
-        if self._lock.acquire(blocking=False):
-            self._lock.release()
+        if self._thread in (None, get_ident()):
             return True
         self._cut()
         return False
@@ -111,11 +127,5 @@ class Caller:
 class LoopCaller(Caller):
     """Hands the call over whole."""
 
-    def run(self, step: Callable[[], Awaitable[T]]) -> T:
-        return super().run(lambda: self.hand_over(step()))
-
-
-@types.coroutine
-def _drive(work: Any) -> Generator[Any]:
-    """Yields the result alone, unless `work` suspends. Catching a `StopIteration` would cost more."""
-    yield (yield from work)
+    def run(self, step: Step, evicts: bool = False, held: bool = False) -> None:
+        super().run(lambda: self.hand_over(step()), evicts, held)

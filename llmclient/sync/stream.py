@@ -18,8 +18,8 @@ class SyncStream(Generic[T_co]):
     """As `Stream`, with `with` and `for`."""
 
     def __init__(self, stream: Stream[T_co], caller: Caller, client: object) -> None:
-        self._stream = stream
-        self._caller = caller
+        self._stream, self._run = stream, stream._run
+        self._caller, self._advance = caller, stream._run.advance
         self._closed = False
         self._client = client  # Dropping the client would stop the bridge.
 
@@ -39,9 +39,13 @@ class SyncStream(Generic[T_co]):
 
     def __next__(self) -> Event:
         try:
-            return self._stream.take_ready() or self._caller.run(self._stream.__anext__)
-        except StopAsyncIteration:
-            pass
+            for event in self._run.ready:
+                return event
+            self._caller.run(self._advance)
+            for event in self._run.ready:
+                return event
+            if (failure := self._stream._ending()) is not None:
+                raise failure
         except BaseException as error:
             if not self._absorbs(error):
                 raise
@@ -74,5 +78,5 @@ class SyncStream(Generic[T_co]):
         if isinstance(error, LlmError):
             return self._closed
         with contextlib.suppress(LlmError):  # Ctrl-C may have come after the step had done its work.
-            self._caller.finish(self._stream._run.aclose)
+            self._caller.finish(self._run.aclose)
         return False
