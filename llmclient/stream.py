@@ -1,5 +1,6 @@
 """A streamed answer."""
 
+from copy import copy
 from operator import length_hint
 from typing import Generic, Protocol, Self, TypeVar
 
@@ -51,7 +52,7 @@ class Stream(Generic[T_co]):
     def response(self) -> Response[T_co]:
         """The whole response, once the stream has ended."""
         if self._run.response is None:
-            raise LlmError("the stream has not finished: read it to its end, or use `partial`")
+            raise unfinished(self._run.closed)
         return self._run.response
 
     @property
@@ -74,6 +75,8 @@ class Stream(Generic[T_co]):
         """The error of a stream that has no more events, if ending quietly would pass a part off as whole."""
         if self._run.response is not None or self._final is not None:
             return None
+        if self._run.failure is not None:
+            return copy(self._run.failure)
         return StreamInterruptedError(ProviderError("it had already failed or been cancelled"), self.partial)
 
     def _forbid_restarts(self) -> None:
@@ -82,6 +85,12 @@ class Stream(Generic[T_co]):
 
     def __del__(self) -> None:
         self._run.abandon()
+
+
+def unfinished(is_over: bool) -> LlmError:
+    if is_over:
+        return LlmError("the stream failed or was closed before its end: `partial` has what came")
+    return LlmError("the stream has not finished: read it to its end, or use `partial`")
 
 
 class _Events(Protocol):

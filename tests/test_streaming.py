@@ -121,6 +121,25 @@ async def test_a_cancelled_stream_does_not_then_pass_for_whole(serve):
             await anext(stream)
 
 
+@pytest.mark.parametrize(
+    ("reply", "kind"),
+    [
+        (CHAT.failure(429), RateLimitError),
+        (CHAT.stream([CHAT.delta("One ")], end="close"), StreamInterruptedError),
+    ],
+)
+async def test_reading_on_after_an_error_raises_it_again(serve, engine, reply, kind):
+    async with make_client(CHAT.provider(serve(reply)), engine=engine, retries=0) as client:
+        stream, errors = client.generate_stream("Hi"), []
+        for _ in range(3):
+            with pytest.raises(kind) as caught:
+                [event async for event in stream]
+            errors.append((str(caught.value), caught.value.status, len(caught.value.attempts)))
+        assert errors == [errors[0]] * 3
+        with pytest.raises(LlmError, match="failed or was closed"):
+            _ = stream.response
+
+
 async def test_closing_the_client_ends_a_stream_that_is_waiting(serve, engine):
     client = make_client(CHAT.provider(serve(STALLED)), engine=engine)
     async with client.generate_stream("Hi") as stream:

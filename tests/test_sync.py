@@ -246,7 +246,7 @@ def test_a_second_reader_is_refused_and_the_first_loses_nothing(serve):
         stream = client.generate_stream("Hi")
         reading = pool.submit(lambda: "".join(stream.iter_text()))
         wait_until(lambda: server.requests)
-        with pytest.raises(LlmError, match="another thread is reading"):
+        with pytest.raises(LlmError, match="thread is reading"):
             next(stream)
         refused.set()
         assert reading.result(10) == "Yes."
@@ -455,6 +455,29 @@ def test_an_interrupt_at_any_line_loses_no_slot(serve, stream, name):
         print(left > 0, client.health()[0].in_flight, signal.getsignal(signal.{name}).__name__)
     """
     assert run_script(script, serve(echo)) == ["True", "0", "default_int_handler"]
+
+
+def test_ctrl_c_at_any_call_in_iter_text_never_drops_a_piece_quietly(serve):
+    def interrupt(frame, event, argument):
+        nonlocal left
+        if not (left := left - 1):
+            raise KeyboardInterrupt
+
+    with SyncLlmClient(CHAT.provider(serve(CHAT.answer("a", "b", "c")))) as client:
+        for calls in range(1, 5):
+            with client.generate_stream("Hi") as stream:
+                texts, got, left = stream.iter_text(), [], calls
+                before = sys.gettrace()
+                with contextlib.suppress(KeyboardInterrupt):
+                    sys.settrace(interrupt)
+                    got.extend(texts)
+                sys.settrace(before)
+                try:
+                    got.extend(texts)
+                except StreamInterruptedError:
+                    assert "abc".startswith("".join(got))
+                else:
+                    assert got == ["a", "b", "c"]
 
 
 def test_ctrl_c_reaches_a_callback_at_once_and_a_handler_that_does_not_raise_changes_nothing(serve):

@@ -23,6 +23,7 @@ from llmclient.assistant.values import (
     ReplyEnd,
     ReplyEvent,
 )
+from llmclient.chain.run import second_reader
 from llmclient.client import LlmClient
 from llmclient.core import runtime
 from llmclient.core.errors import ContextLengthError, LlmError, ProviderError, ProviderTimeoutError
@@ -42,7 +43,7 @@ class Steps:
     """
 
     reply: Reply[Any] | None = None
-    closed = False
+    closed = _advancing = False
     _calls: Calls | None = None
     _stream: Stream[Any] | None = None  # The step that is being streamed.
     _end: ReplyEnd | None = None
@@ -75,7 +76,10 @@ class Steps:
 
     async def advance(self) -> Sequence[ReplyEvent]:
         """The next events, or none once closed."""
+        if self._advancing:
+            raise second_reader()
         try:
+            self._advancing = True
             while not self.closed:
                 calls = self._calls
                 if calls is None:
@@ -99,6 +103,8 @@ class Steps:
             with contextlib.suppress(AttributeError):  # A caller's own exception may be frozen.
                 error.messages = list(self.messages)  # type: ignore[attr-defined]
             raise
+        finally:
+            self._advancing = False
         return []
 
     async def aclose(self) -> None:

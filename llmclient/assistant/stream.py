@@ -6,7 +6,7 @@ from llmclient.assistant.steps import Steps
 from llmclient.assistant.values import Reply, ReplyEvent
 from llmclient.core.errors import LlmError
 from llmclient.core.messages import ChatMessage
-from llmclient.stream import TextStream
+from llmclient.stream import TextStream, unfinished
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -54,7 +54,7 @@ class ReplyStream(Generic[T_co]):
     def response(self) -> Reply[T_co]:
         """The whole reply, once the stream has ended."""
         if self._steps.reply is None:
-            raise LlmError("the reply has not finished: read it to its end, or use `partial`")
+            raise unfinished(self._steps.closed)
         return self._steps.reply
 
     reply = response

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
 from llmclient.chain.options import OnInterrupt
-from llmclient.core.messages import ChatMessage
+from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall
+from llmclient.providers.shared.turns import as_content
 
 _GO_ON = (
     "Your last answer was cut off. Continue it from exactly where it stopped. "
@@ -21,6 +24,17 @@ def recovery(on_interrupt: OnInterrupt, shown: bool, continuable: bool) -> Liter
 
 def ask_to_continue(said: str) -> list[ChatMessage]:
     return [ChatMessage("assistant", said), ChatMessage("system", _GO_ON)] if said.strip() else []
+
+
+def joined(thought: str, said: str, rest: ChatMessage) -> ChatMessage:
+    """One turn from the reasoning and text that were cut off, and the next attempt's answer."""
+    parts: Sequence[Part] = rest.parts if rest.content else ()
+    if said:  # Signatures were issued for the continuation's prompt, so they are of no use with this turn.
+        thought += "".join([part.text for part in parts if isinstance(part, Reasoning)])
+        others = [part for part in parts if not isinstance(part, Text | Reasoning)]
+        unsigned = [replace(part, replay=None) if isinstance(part, ToolCall) else part for part in others]
+        parts = [Text(said + rest.text), *unsigned]
+    return ChatMessage("assistant", as_content([Reasoning(thought), *parts] if thought else [*parts]))
 
 
 def ask_to_correct(answer: ChatMessage, errors: Sequence[str]) -> list[ChatMessage]:

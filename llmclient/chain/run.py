@@ -1,6 +1,7 @@
 """Advancing a call: read on and, after a failure, raise, restart, continue or move on unseen."""
 
 from collections.abc import Awaitable, Iterator
+from copy import copy
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from llmclient.chain.call import Call
 from llmclient.chain.connect import Connector, Services
 from llmclient.chain.exchange import Exchange
 from llmclient.chain.options import OnInterrupt
-from llmclient.chain.recovery import ask_to_continue, ask_to_correct, recovery
+from llmclient.chain.recovery import ask_to_continue, ask_to_correct, joined, recovery
 from llmclient.chain.watch import Watch
 from llmclient.chain.withheld import Withheld
 from llmclient.core import runtime
@@ -23,11 +24,11 @@ from llmclient.core.errors import (
 )
 from llmclient.core.events import DoneEvent, Event, RestartEvent
 from llmclient.core.http import Headers
-from llmclient.core.messages import ChatMessage, Text
+from llmclient.core.messages import ChatMessage
 from llmclient.core.output import Mismatch, Output
 from llmclient.core.response import NO_USAGE, Note, Response
+from llmclient.core.stoppable import Stoppable
 from llmclient.providers.refusals import lasting
-from llmclient.providers.shared.turns import as_content
 from llmclient.targets.gateway import read_session
 from llmclient.targets.target import Target
 
@@ -43,12 +44,14 @@ class Run:
 
     _so_far: Response[Any] = _NOTHING  # What the caller holds from attempts that are closed.
     _restart: LlmError | None = None  # Owed to the caller before the next content.
-    _said = ""  # The text that this attempt continues.
+    _said = _thought = ""  # The text that this attempt continues, and the reasoning that came with it.
+    _opening: Stoppable | None = None  # A stream's wait for its first content.
+    failure: LlmError | None = None  # A copy of what ended a stream: the error itself would keep this alive.
 
     def __init__(self, services: Services, call: Call, targets: list[Target] | None = None) -> None:
         self.response: Response[Any] | None = None
         self.ready = NO_EVENTS  # For the caller of a live call.
-        self.closed = False
+        self.closed = self._advancing = False
         self.caller: runtime.Runtime | None = None  # Set before the first step, unless a loop takes them.
         self._connector: Connector | None = None
         self._exchange: Exchange | None = None
@@ -62,18 +65,23 @@ class Run:
 
     async def advance(self) -> None:
         """Go on until there are events in `ready`, which must be empty, or the call is closed."""
+        if self._advancing:
+            raise second_reader()
         try:
+            self._advancing = True
             while not self.closed:
                 exchange = self._exchange
                 if exchange is None:
+                    opening = self._reconnect() if self._connector else self._connect()
+                    is_stoppable = self.call.live and self.caller is None
                     exchange = self._exchange = await (
-                        self._reconnect() if self._connector else self._connect()
+                        self._unless_closed(opening) if is_stoppable else opening
                     )
                 elif not exchange.over:
                     await exchange.read()
-                draft = exchange.draft
-                if self.closed:
+                if self.closed or exchange is None:
                     break
+                draft = exchange.draft
                 if not self.call.live:
                     draft.events.clear()
                 elif draft.events and draft.has_content:  # Until then, a gateway's own events are held back.
@@ -85,7 +93,11 @@ class Run:
             self.close(error)
             if isinstance(error, ClientClosedError) and self._shown:
                 raise self._interruption(ProviderError(str(error), code="closed")) from error
+            if self.call.live and isinstance(error, LlmError):
+                self.failure = copy(error)
             raise
+        finally:
+            self._advancing = False
         self.close()
 
     def close(self, error: BaseException | None = None) -> bool:
@@ -102,7 +114,10 @@ class Run:
         return exchange is not None
 
     async def aclose(self) -> None:
-        if self.close() and self._connector is not None:
+        if self._opening is not None:  # The reader holds the attempt, and will close the rest.
+            self.closed = True
+            await self._opening.stop()
+        elif self.close() and self._connector is not None:
             await self._connector.runtime.sleep(0)  # The loop closes the socket on its next turn.
 
     def abandon(self) -> None:
@@ -123,6 +138,13 @@ class Run:
         targets, running = self._targets or call.roster.order(), self.caller or runtime.current()
         self._connector = Connector(services, call, targets, self._watch, running)
         return self._connector.connect()
+
+    async def _unless_closed(self, opening: Awaitable[Exchange]) -> Exchange | None:
+        self._opening = Stoppable(runtime.current())
+        try:
+            return await self._opening.wait(opening)
+        finally:
+            self._opening = None
 
     async def _reconnect(self) -> Exchange:
         assert self._connector is not None
@@ -189,7 +211,7 @@ class Run:
             case "restart":
                 self._restart = error
             case "continue":
-                self._said = self._so_far.content
+                self._said, self._thought = self._so_far.content, self._so_far.reasoning
                 call.messages = [*self._prompt, *ask_to_continue(self._said)]
         if isinstance(error, OutputValidationError):
             self._ask_again(connector, exchange.target, error)
@@ -217,11 +239,9 @@ class Run:
         if withheld is not None:
             message = withheld.take_from(message)
         names = exchange.target.quirks["context_headers"]
-        if self._said:
-            # Signatures were issued for the continuation's prompt, so they are of no use with this message.
-            calls = [replace(call, replay=None) for call in message.tool_calls]
-            message = ChatMessage("assistant", as_content([Text(self._said + message.text), *calls]))
-            notes += (_CONTINUED,)
+        if self._said or self._thought:
+            message = joined(self._thought, self._said, message)
+            notes += (_CONTINUED,) if self._said else ()
         return Response(
             message,
             exchange.target.name,
@@ -237,6 +257,10 @@ class Run:
             None,
             read_session(headers, names, self.call.tenant) if names else None,
         )
+
+
+def second_reader() -> LlmError:
+    return LlmError("another task or thread is reading this stream")
 
 
 def _validate(

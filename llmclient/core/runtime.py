@@ -34,6 +34,11 @@ class Watchdog(Protocol):
     ) -> None: ...
 
 
+class LoopWatchdog(Watchdog, Protocol):
+    def hasten(self) -> None:
+        """Bring the deadline of a block that has been entered forward to now."""
+
+
 class Runtime(Protocol):
     """What runs a call: an event loop, or a thread that blocks and has a loop behind it."""
 
@@ -58,6 +63,8 @@ class Runtime(Protocol):
 
 class LoopRuntime(Runtime, Protocol):
     """A running event loop."""
+
+    def watchdog(self) -> LoopWatchdog: ...
 
     def start(self, work: Work, ended: Callable[[], object]) -> Callable[[], object]:
         """Start a task outside every cancel scope, and give the function that cancels it.
@@ -131,7 +138,7 @@ class _Asyncio(_Loop):
         self.now: Callable[[], float] = loop.time if own_clock else time.monotonic
         self.timer = Timer(loop, self.now, self)
 
-    def watchdog(self) -> Watchdog:
+    def watchdog(self) -> LoopWatchdog:
         return _AsyncioWatchdog(self.timer)
 
     async def sleep(self, seconds: float) -> None:
@@ -179,6 +186,11 @@ class _AsyncioWatchdog:
         elif task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
             raise Expired
 
+    def hasten(self) -> None:
+        # By the timer: a task that cancelled itself could leave the block before it felt that.
+        self.deadline = self._timer.loop.time()
+        self._timer.set(self.deadline)
+
     def expire(self, now: float) -> None:
         self._task.cancel()
 
@@ -191,7 +203,7 @@ class _Trio(_Loop):
         self.loop = trio.lowlevel.current_trio_token()
         self.now: Callable[[], float] = trio.lowlevel.current_clock().current_time
 
-    def watchdog(self) -> Watchdog:
+    def watchdog(self) -> LoopWatchdog:
         return _TrioWatchdog(self._trio)
 
     async def sleep(self, seconds: float) -> None:
@@ -234,3 +246,6 @@ class _TrioWatchdog:
         # The scope says "handled" of a block that raised nothing, too.
         if self._scope.__exit__(kind, error, trace) and self._scope.cancelled_caught:
             raise Expired
+
+    def hasten(self) -> None:
+        self._scope.cancel()

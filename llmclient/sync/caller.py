@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from threading import get_ident
 from typing import Any, TypeVar
 
-from llmclient.core.errors import ClientClosedError, LlmError
+from llmclient.chain.run import second_reader
+from llmclient.core.errors import ClientClosedError
 from llmclient.core.runtime import Watchdog, Work, current
 from llmclient.sync.bridge import PAUSE, Bridge, Job
 from llmclient.sync.interrupts import HeldInterrupt
@@ -53,7 +54,7 @@ class Caller:
                 break
             except AttributeError:
                 if not evicts:
-                    raise LlmError("another thread is reading this stream") from None
+                    raise second_reader() from None
             self._cut()
             time.sleep(PAUSE)
         try:

@@ -55,7 +55,8 @@ class SyncStream(Generic[T_co]):
         """The text alone. It cannot be taken back, so where the stream would restart, this raises."""
         self._stream._forbid_restarts()
         # Not a generator, which after an error would end as if the text were whole.
-        return map(attrgetter("text"), filter(lambda event: type(event) is TextEvent, self))
+        # Nor a lambda: Ctrl-C inside it would drop one piece, and leave the stream open.
+        return map(attrgetter("text"), filter(TextEvent.__instancecheck__, self))
 
     @property
     def response(self) -> Response[T_co]:

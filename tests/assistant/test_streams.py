@@ -103,7 +103,7 @@ async def test_leaving_during_an_answer_closes_the_connection_and_keeps_the_turn
         2,
     )
     assert [event async for event in stream] == []
-    with pytest.raises(LlmError, match="has not finished"):
+    with pytest.raises(LlmError, match="closed before its end"):
         _ = stream.response
 
 

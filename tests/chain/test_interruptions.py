@@ -2,8 +2,9 @@
 
 import pytest
 
-from llmclient import AllProvidersFailedError, InvalidResponseError, StreamInterruptedError
+from llmclient import AllProvidersFailedError, InvalidResponseError, LlmClient, StreamInterruptedError
 from tests.chain.virtual import asked, breaks, chain, fails, outcome, says, scripted, story, virtual
+from tests.conversation import scripted as turns
 from tests.support.calls import ask, codes
 from tests.support.canned import canned
 from tests.support.formats import ANTHROPIC, CHAT, named
@@ -84,6 +85,24 @@ async def test_continue_gives_each_next_provider_all_the_text_so_far():
     assert (question["content"], said) == ("Tea?", {"role": "assistant", "content": "The kettle has "})
     assert go_on["role"] == "user"
     assert go_on["content"].startswith("<instructions>")
+
+
+@pytest.mark.parametrize("said", ["", "Tea "])
+@pytest.mark.parametrize("wire", [CHAT, ANTHROPIC], ids=["chat", "anthropic"])
+async def test_continue_keeps_the_reasoning_that_was_given(serve, wire, said):
+    first = serve(CHAT.stream([CHAT.chunk({"reasoning": "Hm. "}), CHAT.delta(said)], end="close"))
+    second = serve(turns.says(wire, turns.Think("Yes. ", "signed"), "is ready."))
+    async with LlmClient([CHAT.provider(first), wire.provider(second)]) as client:
+        thought = ""
+        async for event in (stream := client.generate_stream("Tea?", on_interrupt="continue")):
+            thought += event.text if event.type == "reasoning" else ""
+            assert stream.partial.reasoning == thought
+        response = stream.response
+        assert (response.reasoning, response.content) == ("Hm. Yes. ", said + "is ready.")
+        # A signature goes back only if it was issued for this very prompt, and unsigned reasoning never.
+        history = [turns.user("Tea?"), response.message, turns.user("Good.")]
+        sent = str(client.preview(history)[1].body)
+        assert ("signed" in sent, "Hm." in sent) == (not said, False)
 
 
 @virtual
