@@ -13,11 +13,10 @@ def too_large() -> InvalidResponseError:
 class Lines:
     """Scans each byte once, so that a long line costs linear time."""
 
-    __slots__ = ("_after_cr", "_held", "_unfinished")
+    __slots__ = ("_held", "_unfinished")
 
     def __init__(self) -> None:
         self._held = bytearray()
-        self._after_cr = False
         self._unfinished = False  # The last chunk ended inside a line, or perhaps inside a CRLF.
 
     def feed(self, chunk: bytes) -> list[bytes]:
@@ -31,11 +30,11 @@ class Lines:
 
     def _carry(self, chunk: bytes, lines: list[bytes]) -> None:
         """Give the first line what came before it, and hold the start of the next."""
-        if self._after_cr and chunk[0] == _LF:
-            del lines[0]
-        self._after_cr, self._unfinished = chunk[-1] == _CR, chunk[-1] != _LF
-        tail = b"" if chunk[-1] in (_CR, _LF) else lines.pop()
         held = self._held
+        if self._unfinished and not held and chunk[0] == _LF:  # The second half of a CRLF.
+            del lines[0]
+        self._unfinished = chunk[-1] != _LF
+        tail = b"" if chunk[-1] in (_CR, _LF) else lines.pop()
         if held and lines:
             lines[0] = b"".join((held, lines[0]))
             held.clear()

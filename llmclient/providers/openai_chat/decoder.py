@@ -114,7 +114,7 @@ class ChatDecoder(Decoder):
                 self._on_delta(choice.message, True)
             elif choice.delta is not None:
                 self._streamed = True
-                self._on_delta(choice.delta, False)
+                self._on_delta(choice.delta, False)  # Not by keyword, which is a slower call.
             if choice.finish_reason or choice.error:
                 self._on_finish_reason(choice)
 
