@@ -9,11 +9,10 @@ import pytest
 from llmclient import Assistant, Limits, LlmClient, LlmError
 from tests.assistant.scripts import on_both_loops
 from tests.support.calls import until
-from tests.support.formats import CHAT
+from tests.support.formats import CHAT, STALLED
 from tests.support.server import Reply
 
 SILENT = Reply(status=None, end="hang")
-STALLED = CHAT.stream([CHAT.delta("One ")], end="hang")
 OPENERS = {
     "client": lambda client, **options: client.generate_stream("Hi", **options),
     "assistant": lambda client, **options: Assistant(client).reply_stream("Hi", **options),

@@ -17,11 +17,9 @@ from llmclient import (
     Timeouts,
 )
 from tests.support.calls import ask, until
-from tests.support.formats import CHAT
+from tests.support.formats import CHAT, STALLED
 from tests.support.server import Reply
 from tests.support.threaded import make_client
-
-STALLED = CHAT.stream([CHAT.delta("One ")], end="hang")
 
 
 def forever(frame):

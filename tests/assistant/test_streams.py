@@ -10,9 +10,7 @@ from llmclient import Assistant, ChatMessage, LlmClient, LlmError, RateLimitErro
 from tests.assistant.scripts import Ledger, on_both_loops, results, tide
 from tests.conversation.scripted import Call, says
 from tests.support.calls import until
-from tests.support.formats import CHAT
-
-STALLED = CHAT.stream([CHAT.delta("One ")], end="hang")
+from tests.support.formats import CHAT, STALLED
 
 
 class Stuck:

@@ -217,3 +217,4 @@ ANTHROPIC, CHAT, RESPONSES, GEMINI, OLLAMA = FORMATS = (
     GeminiFormat(),
     OllamaFormat(),
 )
+STALLED = CHAT.stream([CHAT.delta("One ")], end="hang")

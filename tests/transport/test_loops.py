@@ -8,9 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llmclient import LlmClient
 from tests.support.calls import ask, until
-from tests.support.formats import CHAT
-
-STALLED = CHAT.stream([CHAT.delta("One ")], end="hang")
+from tests.support.formats import CHAT, STALLED
 
 
 def test_each_loop_closes_its_own_pool(serve, loop_engine, stream):

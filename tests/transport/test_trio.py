@@ -10,9 +10,7 @@ import trio
 
 from llmclient import ConfigurationError, LlmClient, ProviderTimeoutError
 from tests.support.calls import ask, until
-from tests.support.formats import CHAT
-
-STALLED = CHAT.stream([CHAT.delta("One ")], end="hang")
+from tests.support.formats import CHAT, STALLED
 
 
 def test_threads_and_trio_share_one_client(serve):
