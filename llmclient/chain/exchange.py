@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -67,6 +68,7 @@ class Exchange:
         self._waits = deadlines.waits(call.live, call.wire_stream)
         # What is left of two of those waits. They run only while we read, so a slow consumer costs nothing.
         self._patience, self._idle, self._budget = self._waits
+        self._has_budget = self._budget != math.inf
         self._call_deadline = call_deadline
         self._runtime, self._now = runtime, runtime.now
         self._began = self._now()
@@ -115,22 +117,23 @@ class Exchange:
                     self._decoder.feed(chunk)
                 except ProviderError as error:
                     return self._fail(error)
-                now = self._now()
                 if draft.progressed or self._has_news(chunk):
                     break
+                now = self._now()
             else:
                 raise Expired
         except Expired:
             return self._broke(self._timeout(deadline))
         except ProviderError as error:
             return self._broke(error)
-        self._budget -= now - began
+        if self._has_budget:
+            self._budget -= self._now() - began
         if draft.progressed:
             draft.progressed = False
             self.started = True
             self._patience = self._idle
         else:
-            self._patience -= now - began
+            self._patience -= self._now() - began
         if self._decoder.ended:
             self.over, self.at_end = True, not chunk
 

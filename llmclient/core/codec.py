@@ -30,12 +30,22 @@ def decode(data: bytes | str, decoder: msgspec.json.Decoder[T], constant: Callab
     """`constant` reads NaN and Infinity, which are not JSON but which servers in Python write."""
     try:
         return decoder.decode(data)
-    except msgspec.ValidationError:
-        raise
-    except (msgspec.DecodeError, UnicodeError):
-        # Servers that count in UTF-16 cut an emoji between two deltas. Only `json` reads the halves.
-        value: T = msgspec.convert(json.loads(data, parse_constant=constant), decoder.type)
-        return value
+    except MALFORMED as error:
+        return forgive(error, data, decoder, constant)
+
+
+def forgive(
+    error: Exception,
+    data: bytes | str,
+    decoder: msgspec.json.Decoder[T],
+    constant: Callable[[str], Any] = float,
+) -> T:
+    """The value of what `decoder` has refused with `error`, if it is JSON as some servers write it."""
+    if isinstance(error, msgspec.ValidationError | RecursionError):
+        raise error
+    # Servers that count in UTF-16 cut an emoji between two deltas. Only `json` reads the halves.
+    value: T = msgspec.convert(json.loads(data, parse_constant=constant), decoder.type)
+    return value
 
 
 def mend(value: Any) -> Any:

@@ -4,35 +4,48 @@ It leaves out aiohttp's session and streams. We must not have their cookies, red
 half of a short call's CPU, and they work only on a loop's own thread.
 """
 
-import asyncio
-import copy
+import math
 import time
-import weakref
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
-from llmclient.core.errors import ClientClosedError, ConfigurationError, LlmError
+from llmclient.core.errors import ClientClosedError
 from llmclient.core.http import HttpRequest
-from llmclient.core.runtime import Expired, within
-from llmclient.transport.connection import READ_SIZE, Connection, Pieces
-from llmclient.transport.dialler import Dialler, Route
+from llmclient.core.runtime import Expired, Runtime, within
+from llmclient.transport.connection import READ_SIZE, Connection
+from llmclient.transport.dialler import Dialler, Route, abort
 from llmclient.transport.failures import connect_timeout, connection_failure
 from llmclient.transport.guard import Guard
 from llmclient.transport.pool import ConnectionPool, Origin
-from llmclient.wire.http import BrokenHttp, Dropped, Inflater, is_packed
+from llmclient.transport.timed import TimedReply, in_time
+from llmclient.wire.http import BrokenHttp, Dropped, Inflater, is_packed, request_head
 
 
 class AiohttpEngine:
     """The connections of one loop, and of the blocking callers that it serves."""
 
-    def __init__(self, max_connections: int, guard: Guard | None = None) -> None:
+    def __init__(self, own: Runtime, max_connections: int, guard: Guard | None = None) -> None:
+        self._own = own
         self._dialler = Dialler(guard)
-        self._pool = ConnectionPool(max_connections, _abort, time.monotonic)
-        self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._pool = ConnectionPool(max_connections, abort, time.monotonic)
 
-    async def send(self, request: HttpRequest) -> "_Reply":
-        route = self._dialler.route(request.url, request.connect_timeout)
-        pool, running = self._pool, request.runtime
-        pieces, key = _pieces(request, route), (route.origin, running.blocks)
+    def send(self, request: HttpRequest) -> Awaitable[TimedReply]:
+        route = self._dialler.route(request.url)
+        if route.is_nested and request.runtime.blocks:  # An `SSLSocket` cannot go inside another.
+            return in_time(request, self._send(request, route, self._own))
+        return self._send(request, route, request.runtime)
+
+    async def aclose(self) -> None:
+        for connection in self._pool.close():
+            connection.abort()
+        await self._dialler.aclose()
+
+    async def _send(self, request: HttpRequest, route: Route, running: Runtime) -> "_Reply":
+        body, headers = request.body, route.headers | request.headers
+        headers["content-length"] = str(len(body))
+        head = request_head(request.method, route.target, headers)
+        # Two packets cost less than a copy. So does a view, of which an unsent rest is cut.
+        pieces = (head + body,) if len(body) < READ_SIZE else (head, memoryview(body))
+        pool, key = self._pool, (route.origin, running.blocks)
         origin = pool.enter(key) or await within(
             running, request.deadline, pool.wait(key, request), pool.leave
         )
@@ -42,73 +55,43 @@ class AiohttpEngine:
                 # After one idle connection turned out dead, the others are likely dead too.
                 connection = None if reused else self._take_idle(origin)
                 reused = connection is not None
+                connection = connection or await self._dial(request, route, running)
+                request.connected = True
                 try:
-                    if connection is None:
-                        dialling = self._dial(route, running.blocks)
-                        connection = await within(running, request.deadline, dialling, _abort)
-                    request.connected = True
-                    connection.send(pieces, running, request.deadline)
-                    while not connection.replies.status:
-                        if connection.error is not None:
-                            raise copy.copy(connection.error)  # Its traceback would keep the request alive.
-                        if more := connection.receive(request.deadline):
-                            await more
+                    await connection.ask(pieces, running, request.deadline)
                     kind = _PackedReply if is_packed(connection.replies.headers) else _Reply
                     return kind(pool, origin, connection)
-                except (Expired, ClientClosedError):
-                    raise
                 except Exception as error:
-                    if pool.closed:
-                        failure: LlmError = ClientClosedError()
-                    elif connection is None and isinstance(error, TimeoutError):
-                        failure = connect_timeout(request.connect_timeout)
-                    elif connection is not None and reused and isinstance(error, Dropped | OSError):
+                    if reused and isinstance(error, Dropped | OSError) and not pool.closed:
                         connection.abort()
                         continue
-                    else:
-                        failure = connection_failure(error, connection is not None)
+                    failure = _failure(error, pool, connected=True)
                 raise failure
         except BaseException:
             pool.leave(origin, connection, reusable=False)
             raise
-
-    async def aclose(self) -> None:
-        for connection in self._pool.close():
-            connection.abort()
-        for connection in list(self._connections):
-            connection.interrupt(ClientClosedError())
-        try:
-            await asyncio.sleep(0)
-        finally:
-            await self._dialler.aclose()
 
     def _take_idle(self, origin: Origin[Connection]) -> Connection | None:
         while (connection := self._pool.take_idle(origin)) is not None and not connection.is_usable():
             connection.abort()
         return connection
 
-    async def _dial(self, route: Route, blocking: bool) -> Connection:
-        connection = await self._dialler.dial(route, blocking)
-        if self._pool.closed:
-            connection.abort()
-            raise ClientClosedError
-        self._connections.add(connection)
-        return connection
+    async def _dial(self, request: HttpRequest, route: Route, running: Runtime) -> Connection:
+        deadline = min(running.now() + request.connect_timeout, request.deadline)
+        try:
+            return await self._dialler.dial(route, running, deadline)
+        except Exception as error:
+            failure = _failure(error, self._pool, connected=False)
+        if isinstance(failure, Expired) and deadline < request.deadline:
+            raise connect_timeout(request.connect_timeout)
+        raise failure
 
 
-def _abort(connection: Connection) -> None:
-    connection.abort()
-
-
-def _pieces(request: HttpRequest, route: Route) -> Pieces:
-    body, headers = request.body, route.headers | request.headers
-    headers["content-length"] = str(len(body))
-    lines = "\r\n".join(map(": ".join, headers.items()))
-    if not len(headers) - 1 == lines.count("\r") == lines.count("\n"):
-        raise ConfigurationError("a header holds a line break")
-    start = f"{request.method} {route.target} HTTP/1.1\r\n{lines}\r\n\r\n".encode()
-    # Two packets cost less than a copy. So does a view, of which an unsent rest is cut.
-    return (start + body,) if len(body) < READ_SIZE else (start, memoryview(body))
+def _failure(error: Exception, pool: ConnectionPool[Connection], connected: bool) -> Exception:
+    """Raise it outside the `except`, so that it has no context."""
+    if isinstance(error, Expired | ClientClosedError):
+        return type(error)()
+    return ClientClosedError() if pool.closed else connection_failure(error, connected)
 
 
 class _Reply:
@@ -124,15 +107,15 @@ class _Reply:
         self._chunks = replies.chunks
         self._closed = False
 
-    async def read(self, deadline: float) -> bytes:
+    async def read(self, deadline: float = math.inf) -> bytes:
         connection = self._connection
         while not (chunks := self._chunks):
             if self._closed:
-                raise self._failure(ConnectionAbortedError())
+                raise _failure(ConnectionAbortedError(), self._pool, connected=True)
             if connection.replies.done:
                 return b""
             if connection.error is not None:
-                raise self._failure(connection.error)
+                raise _failure(connection.error, self._pool, connected=True)
             if more := connection.receive(deadline):
                 await more
         data = b"".join(chunks)
@@ -146,11 +129,6 @@ class _Reply:
             reusable = replies.done and replies.keep_alive and not replies.chunks and connection.error is None
             self._pool.leave(self._origin, connection, reusable and connection.rest())
 
-    def _failure(self, error: Exception) -> Exception:
-        if isinstance(error, Expired | ClientClosedError):
-            return type(error)()
-        return ClientClosedError() if self._pool.closed else connection_failure(error, True)
-
 
 class _PackedReply(_Reply):
     def __init__(
@@ -159,7 +137,7 @@ class _PackedReply(_Reply):
         super().__init__(pool, origin, connection)
         self._inflater = Inflater()
 
-    async def read(self, deadline: float) -> bytes:
+    async def read(self, deadline: float = math.inf) -> bytes:
         packed = b""
         try:
             while not (data := self._inflater.feed(packed)) and (packed := await super().read(deadline)):
@@ -167,5 +145,5 @@ class _PackedReply(_Reply):
             return data
         except BrokenHttp as error:
             self._connection.interrupt(error)
-            failure = self._failure(error)
+            failure = _failure(error, self._pool, connected=True)
         raise failure

@@ -6,63 +6,82 @@ import math
 import os
 import selectors
 import socket
+import ssl
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from llmclient.core.errors import ClientClosedError
 from llmclient.core.runtime import Runtime
 from llmclient.core.timer import Timer
 from llmclient.transport.connection import READ_SIZE, Connection, Pieces
-from llmclient.transport.tls import Session
-from llmclient.wire.http import BrokenHttp
+from llmclient.wire.http import BrokenHttp, Replies
 
 # Not epoll or kqueue, whose registrations a forked child would share with its parent.
 Selector: type[selectors.BaseSelector] = getattr(selectors, "PollSelector", selectors.SelectSelector)
-_DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
+_NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_SURE_TO_FIT = 4096  # In a socket's empty buffer.
 
 
 class BlockingConnection(Connection):
-    """Takes over the socket and the TLS sessions of a transport that has just connected.
+    """Takes over the socket of a transport that has just connected.
 
     The socket has no timeout, which would cost a second system call for each token. At the caller's
     deadline the loop's timer shuts it down.
     """
 
-    def __init__(self, transport: asyncio.Transport, sessions: Sequence[Session], timer: Timer) -> None:
+    def __init__(self, transport: asyncio.Transport, timer: Timer) -> None:
         try:
             self._socket: socket.socket = transport.get_extra_info("socket").dup()
         finally:
             transport.abort()
-        super().__init__(sessions, timer)
+        super().__init__(timer)
+        self._read: Callable[[int], bytes] = self._socket.recv
         self._running: Any = None  # The runtime that has it, which may `cut` it.
-        self._writing = False
-        self._owing = False  # TLS has bytes of its own for the server.
         self._unsent = False  # Writing has been given up.
         self._socket.setblocking(True)
         self._selector = Selector()
-        self._selector.register(self._socket, selectors.EVENT_READ)
+        self._selector.register(self._socket.fileno(), selectors.EVENT_READ)
         self._lock = threading.RLock()  # Between the timer's thread and the caller's.
 
+    async def secure(self, context: ssl.SSLContext, host: str, running: Runtime, deadline: float) -> None:
+        """An `SSLSocket` waits and decrypts in one step, so its thread lets go of the GIL only once."""
+        self._running, self.replies = running, Replies()
+        self._running.blocks_on(self)
+        try:
+            with self._lock:
+                self._socket = secured = context.wrap_socket(
+                    self._socket, server_hostname=host, do_handshake_on_connect=False
+                )
+            self._read = secured.read
+            self._wait_until(deadline)
+            secured.do_handshake()
+            self.deadline = math.inf
+        except OSError as error:
+            self.error = self.error or error.with_traceback(None)
+
     def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
-        self.replies.expect()
         self._running = running
         self._running.blocks_on(self)
+        may_wait = len(pieces) > 1 or len(pieces[0]) > _SURE_TO_FIT
+        if may_wait:
+            self._socket.setblocking(False)
         for piece in pieces:
             self._write(piece, deadline)
+        if may_wait:
+            self._socket.setblocking(True)
 
     def receive(self, deadline: float) -> None:
         try:
-            if self._owing and not self._writing:
-                self._owing = False
-                self._write(b"", deadline)
-            self.deadline = deadline
+            self.deadline = deadline  # As `_wait_until`, without the cost of a call.
             if deadline < self._timer.set_for:
                 self._timer.ask_for(deadline)
-            data = self._socket.recv(READ_SIZE)
+            data = self._read(READ_SIZE)
             self.deadline = math.inf
-            if self.error is None and self._feed(data):
-                self._owing = True
+            if self.error is None:
+                self.replies.feed(data)
+        except _NOT_YET:
+            pass  # It is being written to, and what came was only for TLS itself.
         except (OSError, BrokenHttp) as error:
             self.error = self.error or error.with_traceback(None)
 
@@ -85,7 +104,7 @@ class BlockingConnection(Connection):
         """This leaves the socket to its reader: closed here, its number could go to another connection."""
         with self._lock, contextlib.suppress(OSError):
             self.error = self.error or error
-            self._socket.shutdown(socket.SHUT_RDWR)
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # `SSLSocket`'s own turns TLS off.
             if os.name == "nt":  # Nothing else wakes a reader there.
                 self._socket.close()
 
@@ -100,17 +119,18 @@ class BlockingConnection(Connection):
             if self._running is running:  # Another call may have it by now.
                 self.interrupt(ClientClosedError())
 
+    def _wait_until(self, deadline: float) -> None:
+        self.deadline = deadline
+        if deadline < self._timer.set_for:
+            self._timer.ask_for(deadline)
+
     def _write(self, data: bytes | memoryview, deadline: float) -> None:
-        if self._sessions:
-            data = self._seal(data)
         while data and not self._unsent:
-            self.deadline = deadline
-            if deadline < self._timer.set_for:
-                self._timer.ask_for(deadline)
+            self._wait_until(deadline)
             try:
-                sent = self._socket.send(data, _DONT_WAIT)
+                sent = self._socket.send(data)
                 data = memoryview(data)[sent:] if sent < len(data) else b""
-            except BlockingIOError:
+            except _NOT_YET:
                 self._wait_for_room()
             except OSError:  # Reading will tell why: the server may have answered first.
                 self._unsent = True
@@ -123,7 +143,5 @@ class BlockingConnection(Connection):
             selector.register(self._socket, wanted)
             ready = selector.select()
         if any(events & selectors.EVENT_READ for _, events in ready):
-            self._writing = True
             self.receive(self.deadline)
-            self._writing = False
         self._unsent = self.error is not None or self.replies.done or self.replies.status >= 300

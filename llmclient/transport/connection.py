@@ -1,14 +1,16 @@
 """An open connection of the default engine, and the kind that an event loop reads."""
 
 import asyncio
+import copy
 import math
-from collections.abc import Awaitable, Callable, Sequence
+import ssl
+from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
 from llmclient.core.runtime import Expired, Runtime
 from llmclient.core.timer import Timer
 from llmclient.transport.tls import Session
-from llmclient.wire.http import BrokenHttp, Replies
+from llmclient.wire.http import BrokenHttp, Dropped, Replies
 
 Pieces: TypeAlias = tuple[bytes | memoryview, ...]
 
@@ -22,17 +24,26 @@ class Connection:
     It is an alarm of the loop's timer for as long as it is open, so a wait has only to note its deadline.
     """
 
-    def __init__(self, sessions: Sequence[Session], timer: Timer) -> None:
-        """`sessions` are the layers of TLS that are left to us, a proxy's first."""
+    def __init__(self, timer: Timer) -> None:
         self.deadline = math.inf  # Of the wait that is going on.
         self._timer = timer
         timer.waiting.add(self)
         self.replies = Replies()
         self.error: Exception | None = None
-        self._sessions = sessions[::-1]
-        self._feed: Callable[[bytes], int | None] = self.replies.feed
-        for session in self._sessions:
-            session.feed, self._feed = self._feed, session.open
+
+    async def ask(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
+        """Send a request, and wait for its reply's headers."""
+        self.replies.expect()
+        self.send(pieces, running, deadline)
+        while not self.replies.status:
+            if self.error is not None:
+                raise copy.copy(self.error)  # Its traceback would keep the request alive.
+            if more := self.receive(deadline):
+                await more
+
+    async def secure(self, context: ssl.SSLContext, host: str, running: Runtime, deadline: float) -> None:
+        """Begin TLS with `host`, and forget any reply so far. If this fails, `error` says why."""
+        raise NotImplementedError
 
     def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
         """Write a request. This gives way to an early reply: a server may refuse before it has read all."""
@@ -61,22 +72,15 @@ class Connection:
         """End it, and free what it holds. This is for whoever has it in hand."""
         self.interrupt(ConnectionAbortedError())
 
-    def _seal(self, data: bytes | memoryview) -> bytes | memoryview:
-        """What to write. For no data, that is what TLS owes the server."""
-        for session in self._sessions:
-            data = session.seal(data)
-        return data
-
 
 class LoopConnection(Connection, asyncio.Protocol):
-    def __init__(self, transport: asyncio.Transport, sessions: Sequence[Session], timer: Timer) -> None:
-        self._outer = transport
-        # asyncio's own TLS layer costs a third of a token, so we go under it. uvloop's is quick, and closed.
-        layers = 0
-        while layers < len(sessions) and (under := getattr(transport, "_ssl_protocol", None)) is not None:
-            transport, layers = under._transport, layers + 1
-        super().__init__(sessions[len(sessions) - layers :], timer)
+    """TLS is not left to asyncio, whose layer would add a half to the cost of a token."""
+
+    def __init__(self, transport: asyncio.Transport, timer: Timer) -> None:
+        super().__init__(timer)
         self._transport = transport
+        self._sessions: list[Session] = []  # The innermost is first.
+        self._feed: Callable[[bytes], int | None] = self.replies.feed
         self._waiter: asyncio.Future[None] | None = None
         self._unread = 0
         transport.set_protocol(self)
@@ -84,10 +88,20 @@ class LoopConnection(Connection, asyncio.Protocol):
         if hasattr(transport, "max_size"):
             transport.max_size = READ_SIZE
 
+    async def secure(self, context: ssl.SSLContext, host: str, running: Runtime, deadline: float) -> None:
+        self._sessions.insert(0, Session(context, host))
+        self.replies = Replies()
+        self._feed = self.replies.feed
+        for session in self._sessions:
+            session.feed, self._feed = self._feed, session.open
+        while self.error is None and not self._sessions[0].shake_hands():
+            self._write(b"")
+            await self.receive(deadline)
+
     def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
-        self.replies.expect()
-        for piece in pieces:
-            self._transport.write(self._seal(piece) if self._sessions else piece)
+        if self.error is None:  # uvloop raises for a write to a closed transport.
+            for piece in pieces:
+                self._write(piece)
 
     def receive(self, deadline: float) -> Awaitable[None]:
         if self._unread:
@@ -111,12 +125,12 @@ class LoopConnection(Connection, asyncio.Protocol):
         self._timer.waiting.discard(self)
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
-        self._outer.abort()
+        self._transport.abort()
 
     def data_received(self, data: bytes) -> None:
         try:
             if self._feed(data):
-                self._transport.write(self._seal(b""))
+                self._write(b"")
         except (OSError, BrokenHttp) as error:
             return self.interrupt(error.with_traceback(None))
         waiter, self._waiter = self._waiter, None
@@ -131,7 +145,13 @@ class LoopConnection(Connection, asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if exc is None and self.error is None:
             self.data_received(b"")
-        self.interrupt(exc or ConnectionAbortedError())
+        self.interrupt(exc or Dropped())
+
+    def _write(self, data: bytes | memoryview) -> None:
+        """For no data, this writes what TLS owes the server."""
+        for session in self._sessions:
+            data = session.seal(data)
+        self._transport.write(data)
 
     def _catch_up(self) -> None:
         if self._unread > _MOST_UNREAD:

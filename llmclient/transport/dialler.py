@@ -1,14 +1,16 @@
-"""Connecting, by aiohttp: names, both address families, a proxy's tunnel and the TLS handshake.
+"""Connecting: aiohttp finds an address that answers, and then come a proxy's tunnel and TLS.
 
-Its connector is less stable than its session, so `pyproject.toml` caps aiohttp's version.
+aiohttp's connector is less stable than its session, so `pyproject.toml` caps its version.
 """
 
 import asyncio
 import base64
 import contextlib
+import copy
 import functools
-import math
 import socket
+import ssl
+import weakref
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -16,14 +18,16 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.helpers import is_ip_address
 from yarl import URL
 
-from llmclient.core.errors import ConfigurationError
-from llmclient.core.runtime import current_asyncio
+from llmclient.core.errors import ClientClosedError, ConfigurationError
+from llmclient.core.runtime import Runtime, current_asyncio, within
 from llmclient.transport.blocking import BlockingConnection
 from llmclient.transport.connection import Connection, LoopConnection
 from llmclient.transport.environment import keep_alive, proxy_for
 from llmclient.transport.guard import Guard
-from llmclient.transport.tls import sessions_begun, tls_context
-from llmclient.wire.http import BrokenHttp
+from llmclient.transport.tls import tls_context
+from llmclient.wire.http import BrokenHttp, request_head
+
+_NO_TIMEOUT = aiohttp.ClientTimeout()
 
 
 class Route(NamedTuple):
@@ -33,39 +37,62 @@ class Route(NamedTuple):
     target: str
     headers: dict[str, str]
     template: aiohttp.ClientRequest  # Tells the connector where to connect. It is never sent.
-    timeout: aiohttp.ClientTimeout
-    layers: int  # Of TLS: the server's, and a proxy's.
+    steps: list[bytes | tuple[ssl.SSLContext, str]]  # After that: a request for a tunnel, or TLS with a host.
+    is_nested: bool  # TLS inside a proxy's TLS.
 
 
 class Dialler:
     def __init__(self, guard: Guard | None) -> None:
         self._connector = aiohttp.TCPConnector(limit=0, resolver=_GuardedResolver(guard) if guard else None)
+        self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._closed = False
         route = functools.partial(_route, guard, asyncio.get_running_loop())
         self.route = functools.lru_cache(maxsize=1024)(route)
 
-    async def dial(self, route: Route, blocking: bool) -> Connection:
-        with sessions_begun() as sessions:
-            lent = await self._connector.connect(route.template, [], route.timeout)
+    async def dial(self, route: Route, running: Runtime, deadline: float) -> Connection:
+        connection = await within(running, deadline, self._connect(route, running.blocks), abort)
+        try:
+            for step in route.steps:
+                if isinstance(step, bytes):
+                    await connection.ask((step,), running, deadline)
+                    if not 200 <= (status := connection.replies.status) < 300:
+                        raise BrokenHttp(f"the proxy refused the tunnel with HTTP {status}")
+                else:
+                    await connection.secure(*step, running, deadline)
+                    if connection.error is not None:
+                        raise copy.copy(connection.error)
+        except BaseException:
+            connection.abort()
+            raise
+        return connection
+
+    async def aclose(self) -> None:
+        """End every connection that it has made."""
+        self._closed = True
+        for connection in list(self._connections):
+            connection.interrupt(ClientClosedError())
+        try:
+            await asyncio.sleep(0)
+        finally:
+            await self._connector.close()
+
+    async def _connect(self, route: Route, blocking: bool) -> Connection:
+        lent = await self._connector.connect(route.template, [], _NO_TIMEOUT)
         protocol: Any = lent.protocol
         transport = protocol.transport
-        if transport is None or transport.is_closing() or protocol.should_close:
+        if self._closed or transport is None or transport.is_closing() or protocol.should_close:
             lent.close()
             raise BrokenHttp("the server closed it or spoke first")
         protocol.transport = None  # So that the connector forgets the connection without closing it.
         lent.close()
         keep_alive(transport)
-        sessions = (
-            sessions[-route.layers :] if route.layers else []
-        )  # Any before were with addresses that failed.
-        if blocking and len(sessions) < route.layers:  # The key must never go out in the clear.
-            transport.abort()
-            raise BrokenHttp("its TLS session cannot be taken over")
-        return (BlockingConnection if blocking else LoopConnection)(
-            transport, sessions, current_asyncio().timer
-        )
+        connection = (BlockingConnection if blocking else LoopConnection)(transport, current_asyncio().timer)
+        self._connections.add(connection)
+        return connection
 
-    async def aclose(self) -> None:
-        await self._connector.close()
+
+def abort(connection: Connection) -> None:
+    connection.abort()
 
 
 class _GuardedResolver(AbstractResolver):
@@ -84,25 +111,30 @@ class _GuardedResolver(AbstractResolver):
         """It holds nothing."""
 
 
-def _route(guard: Guard | None, loop: asyncio.AbstractEventLoop, address: str, connect: float) -> Route:
+def _route(guard: Guard | None, loop: asyncio.AbstractEventLoop, address: str) -> Route:
     url = URL(address, encoded=True)
-    proxy, login = _proxy(None if guard else proxy_for(url.scheme, f"{url.host_subcomponent}:{url.port}"))
+    place = f"{url.host_subcomponent}:{url.port}"
+    proxy, login = _proxy(None if guard else proxy_for(url.scheme, place))
     if guard and is_ip_address(host := url.raw_host or ""):  # aiohttp asks no resolver about these.
         guard.check(host, url.port or 0, host)
-    layers = (url.scheme == "https") + (proxy is not None and proxy.scheme == "https")
-    template = aiohttp.ClientRequest(
-        "GET", url, loop=loop, proxy=proxy, proxy_headers=dict(login), ssl=tls_context() if layers else True
-    )
-    target, headers = url.raw_path_qs, {"host": template.headers["host"], "accept-encoding": "gzip"}
-    if proxy is not None and url.scheme == "http":  # No tunnel: the proxy reads each request.
+    target, headers = url.raw_path_qs, {"host": url.host_port_subcomponent or "", "accept-encoding": "gzip"}
+    first = proxy or url
+    steps: list[bytes | tuple[ssl.SSLContext, str]] = [_tls(first)] if first.scheme == "https" else []
+    if proxy is not None and url.scheme == "https":
+        steps += [request_head("CONNECT", place, {"host": place, **login}), _tls(url)]
+    elif proxy is not None:  # No tunnel: the proxy reads each request.
         target, headers = str(url), headers | login
-    # Not `sock_connect`, which leaves out DNS and a proxy's tunnel, and starts anew for each address.
-    timeout = aiohttp.ClientTimeout(connect=connect if connect < math.inf else None, ceil_threshold=math.inf)
-    return Route(str(url.origin()), target, headers, template, timeout, layers)
+    template = aiohttp.ClientRequest("GET", first.with_scheme("http").with_port(first.port), loop=loop)
+    is_nested = proxy is not None and proxy.scheme == url.scheme == "https"
+    return Route(str(url.origin()), target, headers, template, steps, is_nested)
+
+
+def _tls(url: URL) -> tuple[ssl.SSLContext, str]:
+    return tls_context(), (url.raw_host or "").rstrip(".")  # No certificate has a name's last dot.
 
 
 def _proxy(address: str | None) -> tuple[URL | None, dict[str, str]]:
-    """The proxy, and the header for its credentials, which aiohttp itself can write only in Latin-1."""
+    """The proxy, and the header for its credentials."""
     if address is None:
         return None, {}
     with contextlib.suppress(ValueError):

@@ -54,4 +54,4 @@ def _make(
         return Timed(HttpxEngine(running, max_connections, guard))
     from llmclient.transport.aiohttp_engine import AiohttpEngine
 
-    return AiohttpEngine(max_connections, guard)
+    return AiohttpEngine(running, max_connections, guard)

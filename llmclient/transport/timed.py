@@ -1,6 +1,6 @@
 """Gives any engine what the default one has by itself: it keeps deadlines, and serves callers that block."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Protocol
 
 from llmclient.core.http import Engine, HttpReply, HttpRequest
@@ -21,7 +21,7 @@ class TimedReply(Protocol):
 class TimedEngine(Protocol):
     """As `Engine`, but `send` raises `Expired` at the request's deadline."""
 
-    async def send(self, request: HttpRequest) -> TimedReply: ...
+    def send(self, request: HttpRequest) -> Awaitable[TimedReply]: ...
 
     async def aclose(self) -> None: ...
 
@@ -31,12 +31,16 @@ class Timed:
         self._engine = engine
 
     async def send(self, request: HttpRequest) -> TimedReply:
-        running = request.runtime
-        reply = await within(running, request.deadline, self._engine.send(request), lambda late: late.close())
-        return _Reply(reply, running)
+        return await in_time(request, self._engine.send(request))
 
     async def aclose(self) -> None:
         await self._engine.aclose()
+
+
+async def in_time(request: HttpRequest, sending: Awaitable[HttpReply]) -> TimedReply:
+    """Have the loop send a request and read its reply."""
+    running = request.runtime
+    return _Reply(await within(running, request.deadline, sending, lambda late: late.close()), running)
 
 
 class _Reply:

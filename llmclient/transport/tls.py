@@ -1,17 +1,13 @@
 """The authorities that both engines trust, and TLS sessions apart from their sockets."""
 
-import contextlib
-import contextvars
 import functools
 import os
 import ssl
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from llmclient.core.errors import ConfigurationError
 
 _RECORD = 16 * 1024
-_begun: contextvars.ContextVar[list["Session"] | None] = contextvars.ContextVar("begun", default=None)
 
 
 class Session:
@@ -19,8 +15,17 @@ class Session:
 
     feed: Callable[[bytes], int | None]  # The next layer: another's `open`, or the reader of replies.
 
-    def __init__(self, state: ssl.SSLObject, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO) -> None:
-        self._state, self._incoming, self._outgoing = state, incoming, outgoing
+    def __init__(self, context: ssl.SSLContext, host: str) -> None:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._state = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
+
+    def shake_hands(self) -> bool:
+        """Go on with the handshake, and say whether it is done."""
+        try:
+            self._state.do_handshake()
+        except ssl.SSLWantReadError:
+            return False
+        return True
 
     def seal(self, data: bytes | memoryview) -> bytes:
         while data:
@@ -47,17 +52,6 @@ class Session:
         return owed or self._outgoing.pending
 
 
-@contextlib.contextmanager
-def sessions_begun() -> Iterator[list[Session]]:
-    """Collects the sessions that this task begins inside the block, oldest first."""
-    sessions: list[Session] = []
-    token = _begun.set(sessions)
-    try:
-        yield sessions
-    finally:
-        _begun.reset(token)
-
-
 def tls_context() -> ssl.SSLContext:
     """Trusts `SSL_CERT_FILE` and `SSL_CERT_DIR` if set, and otherwise the system's and certifi's roots."""
     return _tls_context(os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None)
@@ -74,14 +68,4 @@ def _tls_context(file: str | None, folder: str | None) -> ssl.SSLContext:
 
         context.load_verify_locations(certifi.where())
     context.set_alpn_protocols(["http/1.1"])
-    wrap = context.wrap_bio
-
-    def wrap_and_tell(incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *more: Any, **named: Any) -> Any:
-        """asyncio has no public way to a session's buffers."""
-        state = wrap(incoming, outgoing, *more, **named)
-        if (sessions := _begun.get()) is not None:
-            sessions.append(Session(state, incoming, outgoing))
-        return state
-
-    context.wrap_bio = wrap_and_tell  # type: ignore[method-assign]
     return context

@@ -57,14 +57,16 @@ class ServerSentEvents:
         frames = []
         for line in self._lines.feed(chunk):  # It adds the last blank line, which some servers leave out.
             if line:
-                field, _, value = line.partition(b":")
-                if field == b"data":
-                    if self._data is None:
-                        self._data = value.removeprefix(b" ")
-                    else:
-                        self._add_line(value.removeprefix(b" "))
-                elif field == b"event":
-                    self._name = value.strip()
+                if (value := line.removeprefix(b"data: ")) == line:
+                    field, _, value = line.partition(b":")
+                    if field == b"event":
+                        self._name = value.strip()
+                    if field != b"data":
+                        continue
+                if self._data is None:
+                    self._data = value
+                else:
+                    self._add_line(value)
                 continue
             if self._more:
                 self._data, self._more = b"".join((self._data or b"", self._more)), bytearray()

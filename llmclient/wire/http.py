@@ -1,10 +1,12 @@
-"""HTTP/1.1 replies, from bytes. The parsing is llhttp's."""
+"""HTTP/1.1 as bytes. The parsing is llhttp's."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, KeysView, Mapping
 from typing import Any
 
 import httptools
+
+from llmclient.core.errors import ConfigurationError
 
 _MOST_FRAMING = 1024 * 1024  # Bytes in a row that are not body: headers, trailers and chunk extensions.
 _INFLATED = 256 * 1024  # The most that is unpacked at a time.
@@ -18,6 +20,16 @@ class BrokenHttp(Exception):
 
 class Dropped(BrokenHttp):
     """The other end closed the connection too soon."""
+
+    def __str__(self) -> str:
+        return "the server closed it"
+
+
+def request_head(method: str, target: str, headers: dict[str, str]) -> bytes:
+    lines = "\r\n".join(map(": ".join, headers.items()))
+    if not len(headers) - 1 == lines.count("\r") == lines.count("\n"):
+        raise ConfigurationError("a header holds a line break")
+    return f"{method} {target} HTTP/1.1\r\n{lines}\r\n\r\n".encode()
 
 
 class Fields(Mapping[str, str]):
@@ -39,6 +51,9 @@ class Fields(Mapping[str, str]):
         if value is None:
             raise KeyError(name)
         return value
+
+    def keys(self) -> KeysView[str]:
+        return self._names.keys()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -112,7 +127,7 @@ class Replies:
     def _end(self) -> None:
         chunked = self.headers.get("transfer-encoding", "identity").lower() != "identity"
         if not self.done and (not self.status or chunked or "content-length" in self.headers):
-            raise Dropped("the server closed it")
+            raise Dropped
         self.done, self.keep_alive = True, False
 
 

@@ -88,7 +88,10 @@ class AnthropicDecoder(Decoder):
     def on_event(self, name: bytes, data: bytes) -> None:
         if name not in _EVENTS:
             return
-        event = codec.decode(data, _EVENT)
+        try:
+            event = _EVENT.decode(data)
+        except codec.MALFORMED as error:
+            event = codec.forgive(error, data, _EVENT)
         kind = event.type or name.decode()
         if kind == "content_block_delta" and (delta := event.delta) is not None:
             if delta.text:

@@ -99,9 +99,12 @@ class ChatDecoder(Decoder):
     def on_event(self, name: bytes, data: bytes) -> None:
         if name and name not in _CHUNK_EVENTS:
             return self._on_named(name, data)
-        if data.startswith(b"[DONE]"):
-            return self._finish()
-        frame = codec.decode(data, _FRAME)
+        try:
+            frame = _FRAME.decode(data)
+        except codec.MALFORMED as error:
+            if data.startswith(b"[DONE]"):
+                return self._finish()
+            frame = codec.forgive(error, data, _FRAME)
         if frame.model:
             self.draft.model = frame.model
         if frame.usage is not None or frame.error or frame.x_groq is not None or frame.choices is None:
