@@ -101,7 +101,7 @@ class Decoder:
         head = (self._head + chunk).removeprefix(_BOM).lstrip()
         if not chunk:
             raise malformed("the reply is empty", "truncated")
-        if _BOM.startswith(head):
+        if head == _BOM[: len(head)]:
             self._head = head
             return b""
         if head[0] == 60:

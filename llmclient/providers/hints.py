@@ -41,7 +41,7 @@ def retry_after(headers: Mapping[str, str], from_body: str | None) -> float | No
 def spent_for(headers: Mapping[str, str]) -> float | None:
     """Seconds until the reset, if the rate-limit headers say that nothing is left."""
     longest = 0.0
-    for remaining in filter(headers.keys().__contains__, _RESETS):
+    for remaining in _RESETS:
         if headers.get(remaining) in ("0", "0.0"):
             longest = max(longest, _seconds(headers.get(_RESETS[remaining], ""), 1, headers) or 0)
     return longest or None

@@ -58,6 +58,7 @@ class Bridge:
         self._thread = threading.Thread(target=self._serve, args=(owner,), name="llmclient", daemon=True)
         self._thread.start()
         self.ident, self.main_ident = self._thread.ident, threading.main_thread().ident
+        self.special_threads = {self.ident, self.main_ident}
         _bridges.add(weakref.ref(self, _bridges.discard))
 
     def run(self, work: Awaitable[T]) -> T:
@@ -65,18 +66,18 @@ class Bridge:
         return Job(self, work).wait()
 
     def call_soon(self, function: Callable[[], Any]) -> None:
-        if self.forked or threading.get_ident() == self.ident:
-            raise self.refusal()
+        self.check_thread()
         with self._lock:
             if self._stopped:
                 raise ClientClosedError
             self.loop.call_soon_threadsafe(function)
 
-    def refusal(self) -> LlmError:
-        """For a forked child, or for the loop's own thread, which would wait for itself."""
+    def check_thread(self) -> None:
+        """Refuse a forked child, and the loop's own thread, which would wait for itself."""
         if self.forked:
-            return LlmError("this stream belongs to the process that started it")
-        return LlmError("a SyncLlmClient cannot be called from a callback on its background thread")
+            raise LlmError("this stream belongs to the process that started it")
+        if threading.get_ident() == self.ident:
+            raise LlmError("a SyncLlmClient cannot be called from a callback on its background thread")
 
     def stop(self) -> None:
         """End the calls in flight, and close the loop with its connections."""

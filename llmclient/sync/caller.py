@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import math
 import time
+import types
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -17,7 +18,8 @@ from llmclient.sync.interrupts import HeldInterrupt
 from llmclient.transport.blocking import BlockingConnection
 
 T = TypeVar("T")
-Step = Callable[[], Awaitable[object]]
+Step = Callable[[], Any]  # It gives a coroutine.
+_may_await: Callable[[T], T] = types.coroutine  # type: ignore[assignment]
 
 
 class Caller:
@@ -40,41 +42,49 @@ class Caller:
         self._connection: BlockingConnection | None = None
         bridge.callers.add(weakref.ref(self, bridge.callers.discard))
 
-    def run(self, step: Step, evicts: bool = False, held: bool = False) -> None:
-        """Take a step, as the only thread inside the call. `held` says that Ctrl-C is being held."""
-        bridge, thread = self._bridge, get_ident()
-        if bridge.forked or thread == bridge.ident:
-            raise bridge.refusal()
-        if thread == bridge.main_ident and not held:
-            with HeldInterrupt(self._cut):
-                return Caller.run(self, step, evicts, True)
-        while (outer := self._thread) != thread:  # A callback may close its own stream.
-            try:
-                del self._vacant  # Only one thread can. An RLock would add a twentieth to each token.
-                break
-            except AttributeError:
-                if not evicts:
-                    raise second_reader() from None
-            self._cut()
-            time.sleep(PAUSE)
+    @_may_await
+    def take(self, step: Step, evicts: bool = False) -> Iterator[None]:
+        """Iterate this to take a step, as the only thread inside the call. It gives nothing.
+
+        Only a generator can run a coroutine to its end without the cost of an exception.
+        """
+        bridge, thread, held, outer = self._bridge, get_ident(), None, False
+        if thread in bridge.special_threads or bridge.forked:
+            bridge.check_thread()
+            held = HeldInterrupt(self._cut) if thread == bridge.main_ident else None
         try:
-            self._thread = thread
-            () = step().__await__()  # It never suspends, so this runs it to its end.
+            while True:
+                try:
+                    del self._vacant  # Only one thread can. An RLock would add a twentieth to each token.
+                    break
+                except AttributeError:
+                    if outer := self._thread == thread:  # A callback may close its own stream.
+                        break
+                    if not evicts:
+                        raise second_reader() from None
+                self._cut()
+                time.sleep(PAUSE)
+            try:
+                self._thread = thread
+                yield from step()
+            finally:
+                if not outer:
+                    self._thread = None
+                    self._vacant = True
         finally:
-            if outer != thread:
-                self._thread = None
-                self._vacant = True
+            if held is not None:
+                held.release()
 
     def finish(self, step: Step) -> None:
-        """As `run`, but any other thread is made to leave the call."""
+        """Take a step, and make any other thread leave the call."""
 
-        def uncut() -> Awaitable[object]:
+        def uncut() -> object:
             self._is_cut = False
             return step()
 
         if not self._bridge.forked:
             self.evict()
-        self.run(uncut, evicts=True)
+        () = self.take(uncut, evicts=True)
 
     def evict(self) -> bool:
         """Say whether no other thread is inside the call. If one is, its waits raise `ClientClosedError`."""
@@ -128,5 +138,5 @@ class Caller:
 class LoopCaller(Caller):
     """Hands the call over whole."""
 
-    def run(self, step: Step, evicts: bool = False, held: bool = False) -> None:
-        super().run(lambda: self.hand_over(step()), evicts, held)
+    def take(self, step: Step, evicts: bool = False) -> Iterator[None]:
+        return super().take(lambda: self.hand_over(step()), evicts)

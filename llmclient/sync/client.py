@@ -83,7 +83,7 @@ class SyncLlmClient:
         """Get a whole answer, or raise an `LlmError`."""
         client, bridge = self._open()
         run = client._run(prompt, output, options, False)
-        _caller(run, bridge).run(run.advance)
+        () = _caller(run, bridge).take(run.advance)
         if run.caller is not None:
             bridge.idle_callers.append(run.caller)
         assert run.response is not None

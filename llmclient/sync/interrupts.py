@@ -12,7 +12,7 @@ _OURS = {"llmclient", *sys.stdlib_module_names}
 
 
 class HeldInterrupt:
-    """Inside the block, what a signal's handler raises is kept for the end, and `cut` is called.
+    """Until `release`, what a signal's handler raises is kept, and `cut` is called.
 
     A second one is raised at once, and so is one that comes in the user's own code. For the main thread only.
     This uses `_signal`, since the enums of `signal` would add a tenth to a short call.
@@ -22,15 +22,14 @@ class HeldInterrupt:
         self._cut = cut
         self._held: BaseException | None = None
         self._handlers: dict[int, Any] = {}
-
-    def __enter__(self) -> None:
         self._frame: FrameType | None = sys._getframe(1)
         for number in _SIGNALS:
             if callable(handler := _signal.getsignal(number)):
                 self._handlers[number] = handler
                 _signal.signal(number, self._hold)
 
-    def __exit__(self, *exception: object) -> None:
+    def release(self) -> None:
+        """Put the handlers back, and raise what was kept."""
         for number, handler in self._handlers.items():
             if _signal.getsignal(number) == self._hold:  # Unless a callback has set its own.
                 _signal.signal(number, handler)
@@ -42,12 +41,12 @@ class HeldInterrupt:
         try:
             self._handlers[number](number, frame)
         except BaseException as error:
-            if self._held is not None or not self._is_in_block(frame):
+            if self._held is not None or not self._is_in_call(frame):
                 raise
             self._held = error
             self._cut()
 
-    def _is_in_block(self, frame: FrameType | None) -> bool:
+    def _is_in_call(self, frame: FrameType | None) -> bool:
         """And in no callback of the user's."""
         while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _OURS:
             if frame is self._frame:

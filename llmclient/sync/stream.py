@@ -25,7 +25,7 @@ class SyncStream(Generic[T_co]):
 
     def __enter__(self) -> Self:
         try:
-            self._caller.run(self._stream.__aenter__)
+            () = self._caller.take(self._stream.__aenter__)
         except BaseException as error:
             if not self._absorbs(error):
                 raise
@@ -41,7 +41,7 @@ class SyncStream(Generic[T_co]):
         try:
             for event in self._run.ready:
                 return event
-            self._caller.run(self._advance)
+            () = self._caller.take(self._advance)
             for event in self._run.ready:
                 return event
             if (failure := self._stream._ending()) is not None:

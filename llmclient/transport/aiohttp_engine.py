@@ -41,7 +41,7 @@ class AiohttpEngine:
 
     async def _send(self, request: HttpRequest, route: Route, running: Runtime) -> "_Reply":
         body, headers = request.body, route.headers | request.headers
-        headers["content-length"] = str(len(body))
+        headers["content-length"] = f"{len(body)}"
         head = request_head(request.method, route.target, headers)
         # Two packets cost less than a copy. So does a view, of which an unsent rest is cut.
         pieces = (head + body,) if len(body) < READ_SIZE else (head, memoryview(body))

@@ -20,6 +20,7 @@ from llmclient.wire.http import BrokenHttp, Replies
 # Not epoll or kqueue, whose registrations a forked child would share with its parent.
 Selector: type[selectors.BaseSelector] = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_TOKEN_SIZE = 479  # The largest buffer that Python's own quick allocator serves.
 _SURE_TO_FIT = 4096  # In a socket's empty buffer.
 
 
@@ -37,6 +38,7 @@ class BlockingConnection(Connection):
             transport.abort()
         super().__init__(timer)
         self._read: Callable[[int], bytes] = self._socket.recv
+        self._size = READ_SIZE  # Of the next read.
         self._running: Any = None  # The runtime that has it, which may `cut` it.
         self._unsent = False  # Writing has been given up.
         self._socket.setblocking(True)
@@ -63,6 +65,7 @@ class BlockingConnection(Connection):
     def send(self, pieces: Pieces, running: Runtime, deadline: float) -> None:
         self._running = running
         self._running.blocks_on(self)
+        self._size = READ_SIZE
         may_wait = len(pieces) > 1 or len(pieces[0]) > _SURE_TO_FIT
         if may_wait:
             self._socket.setblocking(False)
@@ -76,7 +79,8 @@ class BlockingConnection(Connection):
             self.deadline = deadline  # As `_wait_until`, without the cost of a call.
             if deadline < self._timer.set_for:
                 self._timer.ask_for(deadline)
-            data = self._read(READ_SIZE)
+            data = self._read(self._size)
+            self._size = _TOKEN_SIZE if len(data) < _TOKEN_SIZE else READ_SIZE
             self.deadline = math.inf
             if self.error is None:
                 self.replies.feed(data)

@@ -51,7 +51,7 @@ class ServerSentEvents:
         self._lines = Lines()
         self._name = b""
         self._data: bytes | None = None
-        self._more = bytearray()  # An event's data lines after the first.
+        self._more: bytearray | None = None  # An event's data lines after the first.
 
     def feed(self, chunk: bytes) -> list[Frame]:
         frames = []
@@ -68,15 +68,17 @@ class ServerSentEvents:
                 else:
                     self._add_line(value)
                 continue
-            if self._more:
-                self._data, self._more = b"".join((self._data or b"", self._more)), bytearray()
-            if self._data and not self._data.isspace():
-                frames.append((self._name, self._data))
+            if (data := self._data) is not None:
+                if self._more is not None:
+                    data, self._more = b"".join((data, self._more)), None
+                if data and not data.isspace():
+                    frames.append((self._name, data))
+                self._data = None
             self._name = b""
-            self._data = None
         return frames
 
     def _add_line(self, line: bytes) -> None:
+        self._more = self._more or bytearray()
         self._more += b"\n" + line
         if len(self._data or b"") + len(self._more) > MAX_FRAME:
             raise too_large()

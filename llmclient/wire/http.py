@@ -1,7 +1,7 @@
 """HTTP/1.1 as bytes. The parsing is llhttp's."""
 
 import zlib
-from collections.abc import Iterator, KeysView, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import httptools
@@ -26,9 +26,9 @@ class Dropped(BrokenHttp):
 
 
 def request_head(method: str, target: str, headers: dict[str, str]) -> bytes:
-    lines = "\r\n".join(map(": ".join, headers.items()))
-    if not len(headers) - 1 == lines.count("\r") == lines.count("\n"):
+    if "\r" in (text := "".join([*headers, *headers.values()])) or "\n" in text:
         raise ConfigurationError("a header holds a line break")
+    lines = "\r\n".join(map(": ".join, headers.items()))
     return f"{method} {target} HTTP/1.1\r\n{lines}\r\n\r\n".encode()
 
 
@@ -51,9 +51,6 @@ class Fields(Mapping[str, str]):
         if value is None:
             raise KeyError(name)
         return value
-
-    def keys(self) -> KeysView[str]:
-        return self._names.keys()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
