@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import anyio
+from msgspec.structs import replace
 
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Services
@@ -30,7 +31,7 @@ async def check_all(services: Services, roster: Roster, options: dict[str, Any])
         call = _TinyCall(roster, [ChatMessage("user", "Say OK.")], options, {}, live=False)
         began, error = time.perf_counter(), None
         try:
-            await Run(services._replace(retries=0), call, [target]).advance()
+            await Run(replace(services, retries=0), call, [target]).advance()
         except LlmError as failure:
             error = failure
         elapsed = (time.perf_counter() - began) * 1000

@@ -4,7 +4,7 @@ import math
 import random
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Services
@@ -21,7 +21,7 @@ from llmclient.targets.target import Target
 _RESERVED_PAUSE = 0.2
 
 
-class _EndlessQueue(Deadlines):
+class _EndlessQueue(Deadlines, frozen=True):
     def for_queue(self, live: bool) -> float:
         return math.inf
 
@@ -30,7 +30,7 @@ class _QueuedCall(Call):
     """Keeps its place in a provider's line for as long as it takes, so that no row starves."""
 
     def deadlines(self, target: Target) -> Deadlines:
-        return _EndlessQueue(*super().deadlines(target))
+        return _EndlessQueue(*astuple(super().deadlines(target)))
 
     def access(self, target: Target) -> Access:
         access = super().access(target)

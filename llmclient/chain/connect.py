@@ -4,7 +4,9 @@ import contextlib
 import inspect
 import math
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from llmclient.chain import estimates
 from llmclient.chain.call import Call
@@ -26,7 +28,7 @@ from llmclient.transport.timed import Timed, TimedEngine
 _ENDINGS = {"lost": "closed: another provider had content first", "cancelled": "closed by the caller"}
 
 
-class Services(NamedTuple):
+class Services(msgspec.Struct, frozen=True):
     """What a client's calls share."""
 
     gate: Gate
@@ -109,16 +111,17 @@ class Connector:
         self._lanes += 1
         try:
             while (step := self.plan.next(last_resort=self._lanes == 1)) is not None:
+                target, last_resort = step
                 try:
-                    exchange = await self._open(*step)
+                    exchange = await self._open(target, last_resort)
                 except BudgetExceededError as error:
-                    self.plan.put_back(step[0])
+                    self.plan.put_back(target)
                     if self._lanes > 1:  # No room for a hedge is no reason to give up the open attempt.
                         return None
                     error.attempts = tuple(self.plan.attempts)
                     raise
                 except BaseException:
-                    self.plan.put_back(step[0])  # It lost a race, and the winner may yet fail.
+                    self.plan.put_back(target)  # It lost a race, and the winner may yet fail.
                     raise
                 if exchange is not None:
                     self._decided = True

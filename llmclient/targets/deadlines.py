@@ -1,12 +1,13 @@
 """An attempt's timeouts, from the client's, the adapter's and the call's."""
 
 import math
-from typing import NamedTuple
+
+import msgspec
 
 from llmclient.core.policies import Timeouts
 
 
-class Deadlines(NamedTuple):
+class Deadlines(msgspec.Struct, frozen=True):
     connect: float = 5
     first_content: float = 600
     idle: float = 600

@@ -61,6 +61,8 @@ class AiohttpEngine:
                     await connection.ask(pieces, running, request.deadline)
                     kind = _PackedReply if is_packed(connection.replies.headers) else _Reply
                     return kind(pool, origin, connection)
+                except (Expired, ClientClosedError):
+                    raise
                 except Exception as error:
                     if reused and isinstance(error, Dropped | OSError) and not pool.closed:
                         connection.abort()
@@ -80,10 +82,13 @@ class AiohttpEngine:
         deadline = min(running.now() + request.connect_timeout, request.deadline)
         try:
             return await self._dialler.dial(route, running, deadline)
+        except Expired:
+            if deadline == request.deadline:
+                raise
+            failure: Exception = connect_timeout(request.connect_timeout)
         except Exception as error:
-            failure = _failure(error, self._pool, connected=False)
-        if isinstance(failure, Expired) and deadline < request.deadline:
-            raise connect_timeout(request.connect_timeout)
+            # aiohttp's errors are in cycles, where our frames would keep the request alive.
+            failure = _failure(error.with_traceback(None), self._pool, connected=False)
         raise failure
 
 

@@ -11,9 +11,10 @@ import functools
 import socket
 import ssl
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
+import msgspec
 from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.helpers import is_ip_address
 from yarl import URL
@@ -30,7 +31,7 @@ from llmclient.wire.http import BrokenHttp, request_head
 _NO_TIMEOUT = aiohttp.ClientTimeout()
 
 
-class Route(NamedTuple):
+class Route(msgspec.Struct, frozen=True):
     """All that is the same for every request to one URL."""
 
     origin: str

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -29,6 +30,7 @@ from llmclient.transport.tls import tls_context
 _DROPPED = ("RemoteProtocolError", "ReadError", "WriteError")
 # Not brotli or zstd: httpx inflates a chunk whole, and those could get far past the size limit.
 _HEADERS = {"accept-encoding": "gzip"}
+_UNUSED_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or httpx would make one for each plain connection.
 _BUFFERED_CHUNKS = 20_000  # More than one read from a socket can hold.
 
 
@@ -153,7 +155,7 @@ class HttpxEngine:
         return self._pool.closed
 
     def _new_transport(self, url: httpx.URL) -> httpx.AsyncHTTPTransport:
-        verify = tls_context() if url.scheme == "https" else False
+        verify = tls_context() if url.scheme == "https" else _UNUSED_TLS
         proxy = None if self._guard else proxy_for(url.scheme, f"{url.host}:{_port(url)}")
         limits = httpx.Limits(max_connections=1, keepalive_expiry=IDLE_SECONDS)
         with contextlib.suppress(ValueError, ImportError, httpx.InvalidURL):
