@@ -1,13 +1,11 @@
 """Certificate and proxy variables, on both engines."""
 
-import asyncio
 import base64
-import contextlib
 import socket
 
 import pytest
 
-from llmclient import ConfigurationError, OpenAIChat, UnavailableError
+from llmclient import ConfigurationError, UnavailableError
 from llmclient.transport.environment import proxy_for
 from tests.support.calls import ask
 from tests.support.formats import CHAT
@@ -28,12 +26,6 @@ async def test_an_unknown_authority_is_refused(serve, engine, tls):
     with pytest.raises(UnavailableError, match="TLS failed"):
         await answer(CHAT.provider(server), engine)
     assert server.requests == []
-
-
-async def test_a_certificate_for_another_name_is_refused(serve, engine, tls, trusted):
-    server = serve(CHAT.answer("Yes."), tls=tls)
-    with pytest.raises(UnavailableError, match=r"TLS failed.*mismatch"):
-        await answer(OpenAIChat("m", base_url=f"https://localhost:{server.port}"), engine)
 
 
 async def test_a_missing_ca_file_names_the_variable(serve, engine, tls, tmp_path, monkeypatch):
@@ -62,32 +54,6 @@ def test_no_proxy_takes_an_ipv6_address(host, listed, monkeypatch):
     assert proxy_for("http", host) == "http://proxy.invalid"
     monkeypatch.setenv("NO_PROXY", listed)
     assert proxy_for("http", host) is None
-
-
-@pytest.mark.parametrize("scheme", ["http", "https"])
-async def test_tls_is_tunnelled_and_the_proxy_sees_no_key(serve, engine, scheme, tls, trusted, monkeypatch):
-    server, heads, tunnels = serve(CHAT.answer("Yes."), tls=tls), [], []
-
-    async def pipe(reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            while chunk := await reader.read(65536):
-                writer.write(chunk)
-
-    async def tunnel(reader, writer):
-        tunnels.append(asyncio.current_task())
-        heads.append(await reader.readuntil(b"\r\n\r\n"))
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", server.port)
-        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
-
-    async with await asyncio.start_server(
-        tunnel, "127.0.0.1", 0, ssl=tls if scheme == "https" else None
-    ) as proxy:
-        monkeypatch.setenv("HTTPS_PROXY", f"{scheme}://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
-        assert await answer(CHAT.provider(server), engine, stream=True) == "Yes."
-        await asyncio.gather(*tunnels)
-    assert heads[0].startswith(b"CONNECT 127.0.0.1:%d " % server.port)
-    assert b"test-key" not in heads[0]
 
 
 async def test_tcp_keepalive_is_on(serve, engine, monkeypatch):

@@ -132,10 +132,11 @@ async def test_broken_http_fails_without_waiting_and_costs_only_its_connection(e
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["together", "apart"])
-async def test_a_reply_that_nobody_asked_for_is_not_given_to_the_next_call(engine, apart):
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
+async def test_a_reply_that_nobody_asked_for_goes_to_no_call(engine, apart, secure, tls, trusted):
     stray = sized(json.dumps(CHAT.whole("Someone else's.")).encode())
     first = [sized(BODY), stray] if apart else sized(BODY) + stray
-    async with talking_to([first, sized(BODY)], engine) as (client, _):
+    async with talking_to([first, sized(BODY)], engine, tls=tls if secure else None) as (client, _):
         assert (await client.generate("Hi")).content == "Yes."
         await asyncio.sleep(0.1)
         assert (await client.generate("Hi")).content == "Yes."
