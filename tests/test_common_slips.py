@@ -3,8 +3,10 @@
 import contextlib
 import json
 from decimal import Decimal
+from typing import Annotated
 
 import pytest
+from pydantic import BaseModel, Field
 
 from llmclient import (
     ChatMessage,
@@ -127,6 +129,28 @@ async def test_output_holds_only_finite_numbers(number):
     client = LlmClient(FakeProvider(f'{{"totals": [1, {number}]}}'))
     with pytest.raises(OutputValidationError, match=r"totals\.1: .*finite"):
         await client.generate("Hi", output=dict[str, list[float]])
+
+
+class Payment(BaseModel, strict=True):
+    amount: Decimal
+    note: str
+    rate: float
+
+
+@pytest.mark.parametrize(
+    "number", ["1.234567890123456789", "-12345678901234567.89", "9007199254740993.0", "1e-400", "19.9", "7"]
+)
+async def test_a_decimal_keeps_all_its_digits(number):
+    text = f'[{{"note": "\\" {number} \\\\", "amount": {number}, "rate": 0.3333333333333333333}}]'
+    (payment,) = (await LlmClient(FakeProvider(text)).generate("Hi", output=list[Payment])).output
+    assert (payment.amount, payment.note, payment.rate) == (Decimal(number), f'" {number} \\', 1 / 3)
+
+
+@pytest.mark.parametrize("number", ["1.0000000000000000001", "1e-99999999999999999999"])
+async def test_a_decimal_is_judged_before_any_rounding(number):
+    client = LlmClient(FakeProvider(f'{{"share": {number}}}'))
+    with pytest.raises(OutputValidationError, match="share"):
+        await client.generate("Hi", output=dict[str, Annotated[Decimal, Field(le=1)]])
 
 
 @pytest.mark.parametrize(
