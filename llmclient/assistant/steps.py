@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from itertools import takewhile
 from typing import Any
 
@@ -43,6 +44,7 @@ class Steps:
     """
 
     reply: Reply[Any] | None = None
+    failure: LlmError | None = None  # A copy of what ended it: the error itself would keep this alive.
     closed = _advancing = False
     _calls: Calls | None = None
     _stream: Stream[Any] | None = None  # The step that is being streamed.
@@ -102,6 +104,8 @@ class Steps:
                 error.attempts = (*earlier, *self._refused, *error.attempts)
             with contextlib.suppress(AttributeError):  # A caller's own exception may be frozen.
                 error.messages = list(self.messages)  # type: ignore[attr-defined]
+            if self._live and isinstance(error, LlmError):
+                self.failure = copy(error)
             raise
         finally:
             self._advancing = False

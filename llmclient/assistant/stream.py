@@ -1,5 +1,6 @@
 """A streamed reply."""
 
+from copy import copy
 from typing import Generic, Self, TypeVar
 
 from llmclient.assistant.steps import Steps
@@ -37,7 +38,9 @@ class ReplyStream(Generic[T_co]):
         if not self._pending:
             if self._steps.closed and self._steps.reply is None and not self._left:
                 # Ending quietly here would pass a part off as the whole.
-                error = LlmError("the reply had already failed or been cancelled")
+                error = copy(self._steps.failure) or LlmError(
+                    "the reply had already failed or been cancelled"
+                )
                 error.messages = self.messages
                 raise error
             self._pending = [*reversed(await self._steps.advance())]

@@ -60,7 +60,7 @@ async def test_entering_waits_for_the_first_event_and_a_failed_stream_never_ends
     with pytest.raises(RateLimitError):
         async with stream:
             pytest.fail("it was entered")
-    with pytest.raises(LlmError, match="already failed"):
+    with pytest.raises(RateLimitError):
         await anext(stream)
 
 
