@@ -59,7 +59,7 @@ class Quirks(TypedDict, total=False):
     media_urls: str  # The same for those that it fetches.
     url_schemes: Sequence[str]
     result_media: str  # The same for those that a tool result may hold.
-    assistant_media: bool
+    assistant_media: str  # And for those that an assistant turn may hold.
     file_ids: bool
 
     # Bedrock's Converse format only
@@ -109,7 +109,7 @@ DEFAULTS: Quirks = {
     "media_urls": "",
     "url_schemes": ("http", "https"),
     "result_media": "",
-    "assistant_media": False,
+    "assistant_media": "",
     "file_ids": False,
     "cache_points": (),
     "beside_results": ".+",

@@ -117,6 +117,7 @@ _ROWS = (
             },
             "cache_marks": True,
             "media_urls": "image/.+|application/pdf",
+            "assistant_media": "image/.+",
         },
     ),
     _chat("groq", "https://api.groq.com/openai/v1", {**_IMAGES_ONLY, "schema_with_tools": False}),

@@ -29,7 +29,7 @@ _QUIRKS: Quirks = {
     "media_urls": ".+",
     "url_schemes": ("http", "https", "gs", "s3"),
     "result_media": ".+",
-    "assistant_media": True,
+    "assistant_media": ".+",
     "file_ids": True,
 }
 

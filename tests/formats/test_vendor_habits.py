@@ -3,12 +3,24 @@
 import openai
 import pytest
 
-from llmclient import ConfigurationError, LlmClient, Tenant, dump_messages, load_messages, provider
+from llmclient import (
+    ConfigurationError,
+    LlmClient,
+    Media,
+    Tenant,
+    Text,
+    dump_messages,
+    load_messages,
+    provider,
+)
 from tests.conversation.scripted import preview, tide, user
+from tests.formats.reading import failure
 from tests.support.calls import ask, codes
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, sse
 from tests.support.lookups import embeddings
 from tests.support.server import json_reply
+
+IMAGE = "data:image/png;base64,AAAA"
 
 
 async def next_turn(serve, wire, whole, frames, stream):
@@ -33,6 +45,24 @@ async def test_gemini_is_given_back_the_signature_of_each_image(serve, stream):
     own, other = preview(adapter, history), preview(GEMINI.adapter, history)
     assert (own.body["contents"][1]["parts"], codes(own)) == (parts, [])
     assert other.body["contents"][1]["parts"] == [{"text": "Here."}, image, image, image]
+
+
+async def test_openrouter_gives_images_and_takes_them_back(serve, stream):
+    made = {"content": "Here.", "images": [{"type": "image_url", "image_url": {"url": IMAGE}}] * 2}
+    whole = json_reply({"choices": [{"message": made, "finish_reason": "stop"}]})
+    server = serve(CHAT.stream([CHAT.chunk(made), *CHAT.closing("")]) if stream else whole)
+    async with LlmClient(provider("openrouter:a/b", base_url=server.url, api_key="key")) as client:
+        message = (await ask(client, stream=stream)).message
+        await ask(client, [user("Draw."), message, user("Bluer.")], stream)
+    assert message.parts == (Text("Here."), *[Media("image/png", b"\0\0\0")] * 2)
+    assert server.requests[1].json["messages"][1] == {"role": "assistant", **made}
+
+
+@pytest.mark.parametrize("url", ["", "data:image/png;base64,", "data:image/png;base64,A", "data:,x", 1])
+async def test_an_image_that_cannot_be_read_is_no_answer(url):
+    made = {"content": "Here.", "images": [{"image_url": {"url": url}}]}
+    error = await failure(CHAT, {"choices": [{"message": made, "finish_reason": "stop"}]})
+    assert error.code == "malformed"
 
 
 @pytest.mark.parametrize("signed", [{}, {"signature": "c2ln"}])

@@ -52,7 +52,7 @@ class Gemini(Provider):
         "media_urls": _MEDIA,
         "url_schemes": ("http", "https", "gs"),
         "result_media": "image/(png|jpeg|webp)|application/pdf",
-        "assistant_media": True,
+        "assistant_media": ".+",
     }
 
     def path(self, request: Request) -> str:

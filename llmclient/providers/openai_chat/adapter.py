@@ -126,7 +126,9 @@ def _assistant(request: Request, message: ChatMessage) -> dict[str, Any]:
     calls = message.tool_calls
     turn: dict[str, Any] = {"role": "assistant", "content": message.text or (None if calls else "")}
     if request.quirks["cache_marks"] and any(isinstance(p, Text) and p.cache for p in message.parts):
-        turn["content"] = _content(request, message.parts)
+        turn["content"] = _content(request, [part for part in message.parts if not isinstance(part, Media)])
+    if images := [write_part(part) for part in message.parts if isinstance(part, Media)]:
+        turn["images"] = images
     if calls:
         turn["tool_calls"] = [write_call(call) | (call.replay.data if call.replay else {}) for call in calls]
         if field := request.quirks["reasoning_field"]:

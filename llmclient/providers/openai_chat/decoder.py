@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from llmclient.core import codec
-from llmclient.core.errors import UnavailableError
+from llmclient.core.errors import InvalidRequestError, UnavailableError
+from llmclient.core.media import Media
 from llmclient.core.messages import Reasoning
 from llmclient.core.response import FinishReason
 from llmclient.providers.decoder import KEEPALIVE, Decoder, malformed, reader
@@ -50,6 +51,16 @@ class _Chunk(msgspec.Struct, gc=False):
     signature: str | None = None
 
 
+class _Link(msgspec.Struct, gc=False):
+    url: str
+
+
+class _Image(msgspec.Struct, gc=False):
+    """One that the model made, as OpenRouter and some gateways send it."""
+
+    image_url: _Link
+
+
 class _Delta(msgspec.Struct, gc=False):
     content: str | list[_Chunk] | None = None
     refusal: str | None = None
@@ -58,6 +69,7 @@ class _Delta(msgspec.Struct, gc=False):
     reasoning_details: list[dict[str, Any]] | None = None
     tool_calls: list[_Call] | None = None
     function_call: _Function | None = None
+    images: list[_Image] | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -169,6 +181,8 @@ class ChatDecoder(Decoder):
             self.draft.text(content)
         elif content:
             self._on_chunks(content)
+        if delta.images is not None:
+            self._on_images(delta.images)
         if delta.refusal:
             self.draft.refused = True
             self.draft.text(delta.refusal)
@@ -187,6 +201,13 @@ class ChatDecoder(Decoder):
                 thinking if isinstance(thinking, str) else "".join(c.text or "" for c in thinking)
             )
             self.draft.text(chunk.text or "")
+
+    def _on_images(self, images: list[_Image]) -> None:
+        try:
+            for image in images:
+                self.draft.media(Media.from_url(image.image_url.url))
+        except InvalidRequestError as error:
+            raise ValueError(str(error)) from None
 
     def _on_reasoning(self, delta: _Delta) -> None:
         text = delta.reasoning_content or delta.reasoning

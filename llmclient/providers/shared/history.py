@@ -108,7 +108,9 @@ def _calls_last(request: Request, parts: list[Part]) -> list[Part]:
 
 def _adapt_part(request: Request, message: ChatMessage, part: Part, attachments: list[Part]) -> Part | None:
     if isinstance(part, Media):
-        if message.role == "assistant" and not request.quirks["assistant_media"]:
+        if message.role == "assistant" and not re.fullmatch(
+            request.quirks["assistant_media"], part.media_type
+        ):
             raise unsupported("media in an assistant turn")
         return _as_text(request, part) or _check_media(request, part)
     if isinstance(part, ToolResult):
