@@ -46,6 +46,19 @@ class Acme(Provider):
         return RateLimitError(body.decode(), status=status)
 
 
+@pytest.mark.parametrize("end", ["\r", "\n"])
+async def test_a_line_break_in_its_header_is_never_sent(serve, end):
+    class Careless(Acme):
+        def auth_headers(self, key):
+            return {"x-acme": f"{key}{end}x-admin: 1"}
+
+    server = serve()
+    async with LlmClient(Careless("m", base_url=server.url, api_key="acme-key")) as client:
+        with pytest.raises(ConfigurationError, match="line break"):
+            await client.generate("Hi")
+    assert server.connections == 0
+
+
 async def test_it_gets_the_shared_rules_and_gives_a_response(serve, stream):
     last = {"say": "lo", "spent": [3, 2]}
     server = serve(
