@@ -1,4 +1,4 @@
-"""The default engine: aiohttp connects, and httptools reads the replies.
+"""The default engine: aiohttp opens the sockets, and httptools reads the replies.
 
 It leaves out aiohttp's session and streams. We must not have their cookies, redirects and auth, they take
 half of a short call's CPU, and they work only on a loop's own thread.

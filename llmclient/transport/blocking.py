@@ -20,7 +20,7 @@ from llmclient.wire.http import BrokenHttp, Replies
 # Not epoll or kqueue, whose registrations a forked child would share with its parent.
 Selector: type[selectors.BaseSelector] = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_TOKEN_SIZE = 479  # The largest buffer that Python's own quick allocator serves.
+TOKEN_SIZE = 479  # The largest buffer that Python's own quick allocator serves.
 _SURE_TO_FIT = 4096  # In a socket's empty buffer.
 
 
@@ -80,7 +80,7 @@ class BlockingConnection(Connection):
             if deadline < self._timer.set_for:
                 self._timer.ask_for(deadline)
             data = self._read(self._size)
-            self._size = _TOKEN_SIZE if len(data) < _TOKEN_SIZE else READ_SIZE
+            self._size = TOKEN_SIZE if len(data) < TOKEN_SIZE else READ_SIZE
             self.deadline = math.inf
             if self.error is None:
                 self.replies.feed(data)
@@ -95,7 +95,8 @@ class BlockingConnection(Connection):
     def is_usable(self) -> bool:
         with self._lock:
             self._running = None
-            return self.error is None and not self._selector.select(0)
+            decrypted = isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()
+            return self.error is None and not (decrypted or self._selector.select(0))
 
     def expire(self, now: float) -> None:
         with self._lock:
@@ -147,5 +148,6 @@ class BlockingConnection(Connection):
             selector.register(self._socket, wanted)
             ready = selector.select()
         if any(events & selectors.EVENT_READ for _, events in ready):
+            self._size = READ_SIZE  # The rest of a TLS record would not wake the selector.
             self.receive(self.deadline)
         self._unsent = self.error is not None or self.replies.done or self.replies.status >= 300

@@ -11,6 +11,7 @@ import socket
 import pytest
 
 from llmclient import InvalidResponseError, OpenAIChat, ProviderError, SyncLlmClient, UnavailableError
+from llmclient.transport.blocking import TOKEN_SIZE
 from tests.support.formats import CHAT
 from tests.support.server import Reply
 from tests.support.threaded import make_client
@@ -140,6 +141,15 @@ async def test_a_reply_that_nobody_asked_for_goes_to_no_call(engine, apart, secu
         assert (await client.generate("Hi")).content == "Yes."
         await asyncio.sleep(0.1)
         assert (await client.generate("Hi")).content == "Yes."
+
+
+async def test_a_stray_reply_is_seen_where_a_read_ends_with_the_real_one(engine, tls, trusted):
+    stray = sized(json.dumps(CHAT.whole("Someone else's.")).encode())
+    body = BODY.ljust(TOKEN_SIZE + 10)
+    whole = sized(body)
+    first = [whole[:-TOKEN_SIZE], whole[-TOKEN_SIZE:] + stray]
+    async with talking_to([first, sized(BODY)], engine, tls=tls) as (client, _):
+        assert [(await client.generate("Hi")).content for _ in range(2)] == ["Yes."] * 2
 
 
 @pytest.mark.parametrize("engine", ["aiohttp", "blocking"])
