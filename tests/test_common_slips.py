@@ -3,7 +3,7 @@
 import contextlib
 import json
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Any
 
 import pytest
 from pydantic import BaseModel, Field
@@ -132,21 +132,28 @@ async def test_output_holds_only_finite_numbers(number):
 
 
 class Payment(BaseModel, strict=True):
-    amount: Decimal
-    note: str
-    rate: float
+    amount: Decimal = Field(validation_alias="sum")
+    tips: set[Decimal] | None
+    pair: tuple[float, Decimal | int]
+    others: "dict[str, Payment]"
+    rate: float | str
+    anything: Any
 
 
 @pytest.mark.parametrize(
-    "number", ["1.234567890123456789", "-12345678901234567.89", "9007199254740993.0", "1e-400", "19.9", "7"]
+    "number", ["1.234567890123456789", "-12345678901234567.89", "9007199254740993.0", "1e-400", "19.90"]
 )
-async def test_a_decimal_keeps_all_its_digits(number):
-    text = f'[{{"note": "\\" {number} \\\\", "amount": {number}, "rate": 0.3333333333333333333}}]'
-    (payment,) = (await LlmClient(FakeProvider(text)).generate("Hi", output=list[Payment])).output
-    assert (payment.amount, payment.note, payment.rate) == (Decimal(number), f'" {number} \\', 1 / 3)
+async def test_a_decimal_keeps_all_its_digits_and_the_same_number_elsewhere_is_a_float(number):
+    inner = '{"sum": N, "tips": [N], "pair": [N, N], "others": {}, "rate": N, "anything": [N, "N"]}'
+    text = inner.replace("{}", f'{{"a": {inner}}}').replace("N", number)
+    outer = (await LlmClient(FakeProvider(text)).generate("Hi", output=Payment)).output
+    for payment in (outer, outer.others["a"]):
+        exact = [payment.amount, *payment.tips, payment.pair[1]]
+        assert [value.as_tuple() for value in exact] == [Decimal(number).as_tuple()] * 3
+        assert [payment.pair[0], payment.rate, *payment.anything] == [*[float(number)] * 3, number]
 
 
-@pytest.mark.parametrize("number", ["1.0000000000000000001", "1e-99999999999999999999"])
+@pytest.mark.parametrize("number", ["1.0000000000000000001", "1e-99999999999999999999", "NaN"])
 async def test_a_decimal_is_judged_before_any_rounding(number):
     client = LlmClient(FakeProvider(f'{{"share": {number}}}'))
     with pytest.raises(OutputValidationError, match="share"):

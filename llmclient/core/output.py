@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from llmclient.core import codec, numbers
+from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 WRAPPER_KEY = "value"  # Holds an output that is not an object, where the provider needs an object.
 _FENCE = re.compile(r"```[a-zA-Z]*\s*")
+_SHAPES = bytes.maketrans(b"123456789AEFIN", b"000000000aefin")
+# What may be read as a number that is not finite, once every digit is 0: by name, by size or in escapes.
+_SUSPECTS = (b"nan", b"inf", b"e000", b"0" * 200, b"\\u00")
+_WORDS = re.compile(rb"nan[a-z]|inf[a-hj-z]")  # Such as "tenant" and "info".
 _MOST_ERRORS = 20
 _WRAPPER = msgspec.json.Decoder(dict[str, msgspec.Raw])  # Raw, so that a long decimal keeps its digits.
 
@@ -36,20 +40,32 @@ def check_with(adapter: Any, text: str) -> Any:
     except _validation_error() as error:
         found = error.errors(include_url=False, include_input=False)
         raise Mismatch(*((item["loc"], item["msg"]) for item in found)) from None
-    if not numbers.may_be_misread(text):
-        return value
-    leaves = list(numbers.leaves(adapter.dump_python(value, by_alias=True, warnings=False)))
-    # NaN passes every check of the form `if amount > limit`.
-    if paths := [path for path, leaf in leaves if isinstance(leaf, float) and not math.isfinite(leaf)]:
-        raise Mismatch(*((path, "Input should be a finite number") for path in paths))
-    exact = numbers.quote_rounded(text, [leaf for _, leaf in leaves])
-    return value if exact == text else check_with(adapter, exact)
+    # pydantic reads these as floats, and NaN passes every check of the form `if amount > limit`.
+    if _may_not_be_finite(text):
+        plain = adapter.dump_python(value, by_alias=True, warnings=False)
+        if paths := list(_not_finite(plain, ())):
+            raise Mismatch(*((path, "Input should be a finite number") for path in paths))
+    return value
 
 
 def _validation_error() -> "type[ValidationError]":
     from pydantic_core import ValidationError
 
     return ValidationError
+
+
+def _may_not_be_finite(text: str) -> bool:
+    """Looking through the value would cost more than validating it."""
+    shape = text.encode(errors="replace").translate(_SHAPES, b"_+")
+    return max(map(shape.find, _SUSPECTS)) >= 0 and max(map(_WORDS.sub(b" ", shape).find, _SUSPECTS)) >= 0
+
+
+def _not_finite(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    if isinstance(value, float) and not math.isfinite(value):
+        yield path
+    elif isinstance(value, dict | list | tuple | set | frozenset):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _not_finite(item, (*path, key))
 
 
 class Output:
@@ -101,14 +117,17 @@ def read_output(spec: Any) -> Output:
 def _from_type(spec: Any, spelling: str) -> Output:
     import pydantic
 
+    from llmclient.core.decimals import MarkDecimals, quote_decimals
+
     try:
         adapter = pydantic.TypeAdapter(spec)
-        schema = adapter.json_schema()
+        schema, marked = adapter.json_schema(), adapter.json_schema(schema_generator=MarkDecimals)
     except (pydantic.PydanticUserError, NameError, TypeError, SyntaxError) as error:
         reason = str(error).partition("\n")[0]
         raise InvalidRequestError(f"output must be a type or a JSON schema: {reason}") from error
-
-    return Output(schema, functools.partial(check_with, adapter))
+    if marked == schema:
+        return Output(schema, functools.partial(check_with, adapter))
+    return Output(schema, lambda text: check_with(adapter, quote_decimals(marked, text)))
 
 
 @functools.lru_cache(maxsize=256)
