@@ -84,7 +84,8 @@ _latest = _Latest()
 
 def current() -> LoopRuntime:
     trio = sys.modules.get("trio")
-    if trio is not None and trio.lowlevel.in_trio_task():
+    # Another thread may be half way through importing it.
+    if trio is not None and getattr(getattr(trio, "lowlevel", None), "in_trio_task", bool)():
         return _Trio(trio)
     return current_asyncio()
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -73,3 +75,10 @@ def test_aiohttp_is_refused_on_trio(serve):
     client = LlmClient(CHAT.provider(serve()), engine="aiohttp")
     with pytest.raises(ConfigurationError, match="asyncio"):
         trio.run(client.generate, "Hi")
+
+
+@pytest.mark.parametrize("half", [{}, {"lowlevel": types.ModuleType("lowlevel")}], ids=["early", "later"])
+def test_asyncio_calls_work_while_another_thread_imports_trio(serve, half, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trio", types.SimpleNamespace(**half))
+    client = LlmClient(CHAT.provider(serve(CHAT.answer("Yes."))))
+    assert asyncio.run(ask(client)).content == "Yes."
