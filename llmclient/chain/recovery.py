@@ -22,6 +22,10 @@ def recovery(on_interrupt: OnInterrupt, shown: bool, continuable: bool) -> Liter
     return "raise" if on_interrupt == "continue" and not continuable else on_interrupt
 
 
+def is_only_words(message: ChatMessage) -> bool:
+    return all(isinstance(part, Text | Reasoning) for part in message.parts)
+
+
 def ask_to_continue(said: str) -> list[ChatMessage]:
     return [ChatMessage("assistant", said), ChatMessage("system", _GO_ON)] if said.strip() else []
 

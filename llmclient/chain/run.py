@@ -10,7 +10,7 @@ from llmclient.chain.call import Call
 from llmclient.chain.connect import Connector, Services
 from llmclient.chain.exchange import Exchange
 from llmclient.chain.options import OnInterrupt
-from llmclient.chain.recovery import ask_to_continue, ask_to_correct, joined, recovery
+from llmclient.chain.recovery import ask_to_continue, ask_to_correct, is_only_words, joined, recovery
 from llmclient.chain.watch import Watch
 from llmclient.chain.withheld import Withheld
 from llmclient.core import runtime
@@ -204,7 +204,7 @@ class Run:
         self._so_far = self.partial()
         self._exchange, self._shown = None, False
         connector.fail(exchange, error)
-        plain = call.output is None and not (self._so_far.tool_calls or draft.has_effects)
+        plain = call.output is None and not draft.has_effects and is_only_words(self._so_far.message)
         match recovery(self.on_interrupt, shown, continuable=plain and error is exchange.failure):
             case "raise":
                 raise self._interruption(error)

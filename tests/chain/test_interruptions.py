@@ -126,6 +126,14 @@ async def test_continue_raises_once_the_caller_has_a_tool_call():
 
 
 @virtual
+async def test_continue_raises_rather_than_lose_an_image():
+    made = {"content": "Here.", "images": [{"image_url": {"url": "data:image/png;base64,AAAA"}}]}
+    a, b = canned(CHAT.adapter, [CHAT.chunk(made)]), scripted("b", says("Unasked."))
+    error = await outcome(chain(a, b), stream=True, on_interrupt="continue")
+    assert (error.partial.message.parts[1].data, asked(b)) == (b"\0\0\0", [0])
+
+
+@virtual
 async def test_continue_raises_for_typed_output():
     client = chain(scripted("a", breaks('{"cups": ')), scripted("b", says("2}")))
     error = await outcome(client, stream=True, on_interrupt="continue", output=dict[str, int])
