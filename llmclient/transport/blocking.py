@@ -134,11 +134,13 @@ class BlockingConnection(Connection):
             self._wait_until(deadline)
             try:
                 sent = self._socket.send(data)
-                data = memoryview(data)[sent:] if sent < len(data) else b""
             except _NOT_YET:
-                self._wait_for_room()
+                sent = 0  # As gevent's TLS says it.
             except OSError:  # Reading will tell why: the server may have answered first.
-                self._unsent = True
+                sent, self._unsent = len(data), True
+            if not sent:
+                self._wait_for_room()
+            data = memoryview(data)[sent:] if sent < len(data) else b""
             self.deadline = math.inf
 
     def _wait_for_room(self) -> None:
