@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Iterator
 from copy import copy
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Connector, Services
@@ -193,7 +193,8 @@ class Run:
         # What a tenant's own account refuses must not change the calls of the others.
         if learnt is not None and (attempt.paid_by == "operator" or self.call.roster.untrusted):
             exchange.target.quirks = lasting(learnt, exchange.target.quirks)
-        self.response = replace(response, attempts=tuple(connector.plan.attempts))
+        force_setattr(response, "attempts", tuple(connector.plan.attempts))  # It is ours until now.
+        self.response = response
         if self.call.live:
             self.ready = iter([*exchange.draft.events, DoneEvent(self.response)])
             self._commit()

@@ -180,7 +180,10 @@ class Draft:
 
     def message(self) -> ChatMessage:
         """The assistant turn so far."""
-        parts = [part for slot in self._slots if (part := self._part(slot)) is not None]
+        parts = []
+        for slot in self._slots:
+            if (part := self._part(slot)) is not None:
+                parts.append(part)
         return ChatMessage("assistant", as_content(parts) if parts else "")
 
     def _open(self, kind: type[Part]) -> Slot:

@@ -21,6 +21,7 @@ from llmclient.state.interface import (
 from llmclient.state.ledger import Ledger
 from llmclient.state.waiting import Lines
 
+_NO_RECEIPT = ((), None)
 _FORGET_AFTER = 600.0  # Seconds without a failure or a wait.
 
 
@@ -110,6 +111,8 @@ class MemoryState:
     async def take(
         self, claim: Claim, tokens: int, quote: Quote | None, last_resort: bool
     ) -> Grant | Refusal:
+        if not (self._health or self._uses or claim.meters or claim.purse):  # Nothing to lock for.
+            return Grant(claim, (), _NO_RECEIPT, 0)
         with self._lock:
             now = self._clock()
             if now > self._sweep_at:
@@ -138,6 +141,8 @@ class MemoryState:
             return Grant(claim, probes, (receipt, reservation), allowance)
 
     def settle(self, grant: Grant, result: Result, quiet: bool = False) -> None:
+        if grant.receipt is _NO_RECEIPT and result.verdict == "healthy" and not self._health:
+            return
         with self._lock:
             uses, reservation = grant.receipt
             for meter, use, entry in uses:

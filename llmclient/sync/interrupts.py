@@ -18,6 +18,8 @@ class HeldInterrupt:
     This uses `_signal`, since the enums of `signal` would add a tenth to a short call.
     """
 
+    __slots__ = ("_cut", "_frame", "_handlers", "_held")
+
     def __init__(self, cut: Callable[[], object]) -> None:
         self._cut = cut
         self._held: BaseException | None = None

@@ -37,8 +37,8 @@ class Fields(Mapping[str, str]):
 
     __slots__ = ("_names", "_values")
 
-    def __init__(self, names: dict[str, bytes], values: dict[bytes, bytes]) -> None:
-        self._names = names  # How the server spelt each.
+    def __init__(self, names: dict[str, int], values: list[bytes]) -> None:
+        self._names = names  # Where each one's value is.
         self._values = values
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -64,14 +64,14 @@ class Replies:
 
     def __init__(self) -> None:
         self.status = 0  # Until the headers have come.
-        self.headers = Fields({}, {})
+        self.headers = Fields({}, [])
         self.chunks: list[bytes] = []  # The body as it was sent. Its reader empties this.
         self.done = True
         self.keep_alive = True
         self._framing = 0
         self._fields: dict[bytes, bytes] = {}
         self._spellings: list[bytes] = []
-        self._names: dict[str, bytes] = {}
+        self._names: dict[str, int] = {}
         # The parser's callbacks. These two run no Python code.
         self.on_header, self.on_body = self._fields.setdefault, self.chunks.append
         self._parser = httptools.HttpResponseParser(self)
@@ -113,9 +113,9 @@ class Replies:
         if (spellings := [*self._fields]) != self._spellings:  # They seldom change on one connection.
             self._spellings = spellings
             self._names = {}
-            for name in spellings:
-                self._names.setdefault(name.decode("latin-1").lower(), name)
-        self.headers = Fields(self._names, self._fields.copy())
+            for place, name in enumerate(spellings):
+                self._names.setdefault(name.decode("latin-1").lower(), place)
+        self.headers = Fields(self._names, [*self._fields.values()])
         self.status, self.keep_alive = status, self._parser.should_keep_alive()
 
     def on_message_complete(self) -> None:

@@ -45,7 +45,10 @@ def split_preamble(messages: list[ChatMessage]) -> tuple[list[ChatMessage], list
 def place_system(request: Request, leading: list[ChatMessage], fallback: str | None) -> None:
     """Set the request's preamble, and put the late system messages among its turns where they belong."""
     turns = request.messages
-    late = [message for message in turns if message.role == "system"]
+    late = []
+    for message in turns:
+        if message.role == "system":
+            late.append(message)
     mode = request.quirks["late_system"]
     if len(late) == len(turns):
         *leading, last = *leading, *late
