@@ -2,15 +2,20 @@
 
 import os
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from llmclient.core import codec
 from llmclient.core.errors import ConfigurationError, ModelNotFoundError, UnavailableError
 from llmclient.core.extras import needs_extra
 from llmclient.providers.filters import Stops
+from llmclient.transport.failures import root_cause
 
 _FILES = ["*.json", "*.safetensors", "*.jinja"]
+_USE_A_FOLDER = (
+    "To use a copy from elsewhere, put its config.json, tokenizer and safetensors files in a folder, "
+    "and name that: 'local:path/to/folder'"
+)
 # Left free, a small model pads an open object with whitespace until its tokens run out.
 _NO_PADDING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -52,12 +57,38 @@ def _folder(model: str) -> str:
     try:
         # Not the runner's own downloader, which ignores SSL_CERT_FILE. This one shows a progress bar.
         return str(huggingface_hub.snapshot_download(model, allow_patterns=_FILES))
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        why = f" ({_download_problem(error)})" if hub_status(error) else ""
         raise ModelNotFoundError(
-            f"{model} is neither a folder nor a Hugging Face model open to you"
+            f"{model} is neither a folder nor a Hugging Face model open to you{why}. {_USE_A_FOLDER}"
         ) from None
     except Exception as error:
-        raise UnavailableError(f"cannot download {model}: {type(error).__name__}", retryable=False) from None
+        raise UnavailableError(
+            f"cannot download {model}: {_download_problem(error)}. {_USE_A_FOLDER}", retryable=False
+        ) from None
+
+
+def hub_status(error: BaseException) -> int | None:
+    """The HTTP status behind a failed download, if the hub answered at all."""
+    statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in _causes(error))
+    return next(filter(None, statuses), None)
+
+
+def _download_problem(error: BaseException) -> str:
+    """In our own words, since the hub's errors quote URLs, which may be signed or hold a password."""
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    if status := hub_status(error):
+        return f"the model hub answered HTTP {status}"
+    if any(isinstance(cause, OfflineModeIsEnabled) for cause in _causes(error)):
+        return "it is not in the cache, and HF_HUB_OFFLINE is set"
+    return root_cause(error)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def answer(runner: Any, model: str, body: bytes) -> Generator[bytes]:

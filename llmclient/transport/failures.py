@@ -17,10 +17,11 @@ def connection_failure(error: BaseException, connected: bool) -> ProviderError:
     if isinstance(error, ForbiddenHostError):
         return ForbiddenHostError(error.message, code=error.code)  # aiohttp gives all who wait the same one.
     what = "the connection broke" if connected else "cannot connect"
-    return UnavailableError(f"{what}: {_reason(error)}", code="connection")
+    return UnavailableError(f"{what}: {root_cause(error)}", code="connection")
 
 
-def _reason(error: BaseException) -> str:
+def root_cause(error: BaseException) -> str:
+    """Why a connection or a download failed, in words that are safe to show."""
     if isinstance(error, BrokenHttp):
         return str(error)
     # Only the system's own words are used, since a library's can quote the request or the reply.

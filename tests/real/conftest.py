@@ -5,6 +5,14 @@ from tests.real.servers import FORMATS, TEMPLATES, LlamaServer, OllamaServer
 ROUTES = [(server, adapter) for server, adapters in FORMATS.items() for adapter in adapters]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Every model server here serves the chat model. `route` asks for its server only as the test runs."""
+    for item in items:
+        if {"ollama", "route", "embedder"} & set(item.fixturenames):
+            item.add_marker("needs_model")
+
+
 @pytest.fixture(scope="session")
 def ollama():
     with OllamaServer() as server:

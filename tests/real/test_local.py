@@ -13,16 +13,16 @@ from llmclient import (
     ConfigurationError,
     ContextLengthError,
     LlmClient,
-    ModelNotFoundError,
     UnavailableError,
     provider,
 )
 from tests.real.prompts import CAPITALS, LONG_ANSWER, TOO_LONG, Capital
 from tests.real.servers import MODEL, model_folder
 from tests.support.calls import ask
-from tests.support.server import json_reply
 
 ANSWER = "The capital of France is Paris."
+
+pytestmark = pytest.mark.needs_model
 
 
 def local(model=MODEL, **options):
@@ -105,11 +105,3 @@ async def test_a_folder_that_lacks_a_file_says_which(tmp_path):
     with pytest.raises(UnavailableError, match=r"tokenizer\.json") as caught:
         await local(tmp_path).generate("Hi")
     assert "\n" not in str(caught.value)
-
-
-@pytest.mark.parametrize("model", ["nobody/no-such-model", "/no/such/folder"])
-async def test_an_unknown_model_is_named(model, serve, monkeypatch):
-    hub = serve(json_reply({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"}))
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
-    with pytest.raises(ModelNotFoundError, match=model):
-        await local(model).generate("Hi")

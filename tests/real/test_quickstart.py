@@ -8,6 +8,8 @@ import pytest
 from tests.real.servers import MODEL, ROOT, run
 from tests.support.formats import CHAT
 
+pytestmark = pytest.mark.needs_model
+
 
 @pytest.fixture
 def quickstart(monkeypatch):
