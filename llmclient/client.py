@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
-from llmclient.calls.health import Health, health_of
+from llmclient.calls.health import Health, Operation, health_of
 from llmclient.calls.lookup import EMBED_OPTIONS, LIST_OPTIONS, EmbedOptions, Errand, ListOptions
 from llmclient.calls.preview import preview
 from llmclient.chain.call import Call
@@ -233,10 +233,12 @@ class LlmClient:
         )
         return await check_all(self._services, self._rosters.choose(options), options)
 
-    def health(self, *, tenant: Tenant | None = None) -> list[Health]:
-        """What the breaker knows of each provider, for the operator or for a tenant. This does no I/O."""
+    def health(self, *, tenant: Tenant | None = None, operation: Operation = "generate") -> list[Health]:
+        """What the breaker knows of each provider for one kind of call, as the operator or a tenant."""
         call = self._call("?", None, {"tenant": tenant}, live=False)
-        return [health_of(call, target, self._services.gate.state) for target in call.roster.targets]
+        return [
+            health_of(call, target, self._services.gate.state, operation) for target in call.roster.targets
+        ]
 
     @property
     def defaults(self) -> Mapping[str, Any]:

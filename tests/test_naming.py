@@ -28,13 +28,13 @@ ROWS = {
     "together": "https://api.together.xyz/v1",
     "fireworks": "https://api.fireworks.ai/inference/v1",
     "cerebras": "https://api.cerebras.ai/v1",
-    "perplexity": "https://api.perplexity.ai",
 }
 URLS = {
     "anthropic": "https://api.anthropic.com/v1/messages",
     "openai": "https://api.openai.com/v1/responses",
     "gemini": "https://generativelanguage.googleapis.com/v1beta/models/m:generateContent",
     "ollama": "http://127.0.0.1:11434/api/chat",
+    "perplexity": "https://api.perplexity.ai/v1/responses",
     **{vendor: f"{url}/chat/completions" for vendor, url in ROWS.items()},
 }
 

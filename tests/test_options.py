@@ -22,8 +22,9 @@ def settings_sent(spec, **options):
     {
         "anthropic:m": {"max_tokens": 16384},
         "openai:m": {"store": False},
-        "openai-chat:m": {},
-        "gemini:m": {},
+        "openai-chat:m": {"store": False},
+        "gemini:m": {"store": False},
+        "vllm:m": {},
         "ollama:m": {"stream": False, "truncate": False, "shift": False},
         "openrouter:m": {"plugins": [{"id": "context-compression", "enabled": False}]},
     }.items(),

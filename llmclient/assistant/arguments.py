@@ -18,7 +18,7 @@ def bind(tool: Tool, call: ToolCall, context: ToolContext[Any]) -> Callable[[], 
         raise ToolError("The arguments are not a complete JSON object. Call the tool again.")
     try:
         if tool.signature is not None:
-            args, keywords = tool.signature.bind(call.arguments, context)
+            args, keywords = tool.signature.bind(call.arguments, call.arguments_json, context)
         else:
             args, keywords = [], _by_schema(tool, call.arguments)
     except Mismatch as mismatch:

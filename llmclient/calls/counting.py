@@ -28,12 +28,12 @@ class _Chat(Call):
 
 class _CountCall(LookupCall[int]):
     operation = "count_tokens"
-    judged = billed = False
+    billed = False
 
     def chat_body(self, target: Target) -> bytes:
         raise NotImplementedError
 
-    def translate(self, target: Target, allowance: int = 0) -> Translation:
+    def translate(self, target: Target, allowance: float = 0) -> Translation:
         if (format := counter(target.provider)) is None:
             raise passed_over("it cannot count tokens")
         body = format.body(codec.OBJECT.decode(self.chat_body(target)))

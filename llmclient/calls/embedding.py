@@ -77,7 +77,7 @@ class _EmbedCall(LookupCall[list[list[float]]]):
         self._format(target)  # This reason comes before a tenant's lack of a key.
         return super().access(target)
 
-    def translate(self, target: Target, allowance: int = 0) -> Translation:
+    def translate(self, target: Target, allowance: float = 0) -> Translation:
         format = self._format(target)
         body = format.body(self._texts, self._job.dimensions, self.extra_body(target))
         return request_for(target, format.path(), body, self._texts)

@@ -18,14 +18,14 @@ _MOST_MODELS = 100_000
 
 class _PageCall(LookupCall[Page]):
     operation = "list_models"
-    judged = billed = False
+    billed = False
 
     def __init__(self, errand: Errand, cursors: list[str], models: int) -> None:
         super().__init__(errand)
         self._cursors = cursors  # Of every page after the first, up to this one.
         self._models = models  # On the pages before.
 
-    def translate(self, target: Target, allowance: int = 0) -> Translation:
+    def translate(self, target: Target, allowance: float = 0) -> Translation:
         if (format := lister(target.provider)) is None:
             raise passed_over("it cannot list its models")
         return request_for(target, format.path(self._cursors[-1] if self._cursors else None))

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 from msgspec.structs import replace
 
+from llmclient.calls.health import for_operation
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Services
 from llmclient.chain.options import OPTIONS
@@ -104,7 +105,8 @@ class LookupCall(Call, Generic[T]):
 
     def access(self, target: Target) -> Access:
         access = super().access(target)
-        return access if self.billed else replace(access, claim=replace(access.claim, purse=None))
+        claim = for_operation(access.claim, self.operation)
+        return replace(access, claim=claim if self.billed else replace(claim, purse=None))
 
 
 def request_for(
@@ -116,6 +118,7 @@ def request_for(
     if body is None:
         return Translation(request, provider.address(path), b"", "GET")
     encoded, mended = codec.encode_mended(body)
+    request.size = len(encoded)
     if mended:
         request.note("surrogate_replaced", "half of a surrogate pair was sent as U+FFFD")
     return Translation(request, provider.address(path), encoded)

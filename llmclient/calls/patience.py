@@ -78,6 +78,9 @@ def _still_to_ask(error: LlmError, targets: list[Target], queued: bool) -> tuple
                 # The line does the waiting, unless it just refused to or the provider asked for the pause.
                 wait = (reason.retry_after or 0) if queued or reason.code in ("held", "spent") else 0
                 waits[attempt.provider, attempt.model] = wait
+    agents = {_key(target) for target in targets if target.quirks["runs_tools"]}
+    if agents & asked:  # One of them may have run its tools.
+        asked |= agents
     waits = {key: wait for key, wait in waits.items() if key not in asked and wait <= LONGEST_WAIT}
     return [target for target in targets if _key(target) in waits], min(waits.values(), default=0) + 0.005
 

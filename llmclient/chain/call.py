@@ -1,6 +1,7 @@
 """One call's prompt and options, and what they become for each target."""
 
 import contextlib
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -27,7 +28,6 @@ class Call:
 
     operation = "chat"  # As telemetry names it.
     spent = 0.0  # Seconds of `total_timeout` that earlier runs for the same caller have used.
-    judged = True  # How it goes says something of the provider's health.
     billed = True  # It is paid for, and so counts against a budget.
     _withheld: Collection[str] = ()  # The providers that do not get the call's headers and extra body.
 
@@ -81,15 +81,14 @@ class Call:
         budgeted = self.tenant is not None and self.tenant.budget is not None
         return budgeted and "max_tokens" not in self.settings(target)
 
-    def translate(self, target: Target, allowance: int = estimates.BUDGET_MAX_TOKENS) -> Translation:
+    def translate(self, target: Target, allowance: float = math.inf) -> Translation:
         messages, settings, options = self.messages, self.settings(target), self.options
         if target in self.corrections:
             messages = [*messages, *self.corrections[target]]
-        capped = False
         if self.tenant is not None:
             settings["identity"] = self.tenant.system
-            if capped := self.is_open_ended(target):
-                settings["max_tokens"] = allowance
+            if self.is_open_ended(target):
+                settings["allowance"] = allowance
         quirks = self.amended.get(target, target.quirks)
         translation = translate(
             target.provider,
@@ -99,16 +98,16 @@ class Call:
             self.output,
             self.wire_stream,
             self.extra_body(target),
+            self.live,
         )
         if self.tenant is not None and self.tenant.credentials and target.name not in self.tenant.credentials:
             for name in self.tenant.credentials.keys() - {other.name for other in self.roster.targets}:
                 translation.request.note(
                     "unknown_provider", f"the tenant's key for {name!r} matches no provider"
                 )
-        if capped:
-            translation.request.note(
-                "max_tokens_set", f"max_tokens was set to {allowance}, to keep to the budget"
-            )
+        for name in ("session", "gateway_skill"):
+            if name in options and name not in quirks["context_headers"]:
+                translation.request.note("setting_dropped", f"{name} was left out: this is no agent gateway")
         if "extra_body" in options or "headers" in options or self.roster.keyed:
             if target.name in self._withheld:
                 translation.request.note(

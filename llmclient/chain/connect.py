@@ -43,6 +43,7 @@ class Connector:
     _deferred: tuple[tuple[Target, Attempt], ...] = ()
     _last_failure: Attempt | None = None
     _last_failed: Target | None = None
+    _agent_asked = False  # An agent gateway has the request, or is about to, and may run its tools for it.
 
     def __init__(
         self, services: Services, call: Call, targets: list[Target], watch: Watch | None, runtime: Runtime
@@ -82,6 +83,11 @@ class Connector:
         """Close a failed attempt, and decide whether and when its target is asked again."""
         target = exchange.target
         self._last_failed, self._last_failure = target, self.close(exchange, "failed", error)
+        if target.quirks["runs_tools"] and self._call.operation == "chat":
+            self._agent_asked = exchange.may_have_run()
+            if self._agent_asked and isinstance(error, ProviderError):
+                error.retryable = False
+                return self.plan.failed(target, error, self.runtime.now())
         self.plan.failed(target, error, self.runtime.now())
         if isinstance(error, ProviderError) and (quirks := amend(exchange.request, error)):
             self._call.amended[target] = quirks
@@ -146,6 +152,8 @@ class Connector:
             deadlines = call.deadlines(target)
             entry = services.gate.enter(running, ask, min(left, deadlines.for_queue(call.live)))
             grant = await (entry if left == math.inf else self._in_time(entry))
+            if translation.request.quirks["runs_tools"] and call.operation == "chat":
+                self._claim_agent(grant)
         except Deferred as deferred:
             self._deferred += ((target, self._skipped(target, deferred.reason)),)
             self.plan.defer(target)
@@ -159,7 +167,7 @@ class Connector:
         try:
             if ask.quote is not None and grant.allowance < ask.quote.most:
                 translation = call.translate(target, grant.allowance)
-            lease = Lease(services.gate, grant, ask.quote)
+            lease = Lease(services.gate, grant)
             exchange = Exchange(running, lease, call, target, access, translation, deadlines, self._deadline)
         except BaseException:
             services.gate.leave(grant, Result("neutral", 0))
@@ -177,6 +185,14 @@ class Connector:
             return exchange
         self.fail(exchange, exchange.failure)
         return None
+
+    def _claim_agent(self, grant: Grant) -> None:
+        """One agent gateway gets a call, once: a second run could repeat a refund or an email."""
+        if self._agent_asked:
+            self._services.gate.leave(grant, Result("neutral", 0))
+            message = "passed over: an agent gateway may already have run its tools for this call"
+            raise ProviderError(message, code="already_delivered")
+        self._agent_asked = True
 
     async def _in_time(self, entry: Awaitable[Grant]) -> Grant:
         """A queue keeps to the call's deadline by itself, but a shared state that hangs does not."""

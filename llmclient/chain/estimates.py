@@ -4,16 +4,18 @@ import math
 import time
 from decimal import Decimal
 
+from msgspec.structs import replace
+
 from llmclient.core import codec
 from llmclient.core.errors import ConfigurationError
 from llmclient.core.response import Attempt, Usage
 from llmclient.core.sizes import message_bytes, text_bytes, tool_bytes
+from llmclient.providers.draft import Draft
 from llmclient.providers.lookups.base import Lookup
 from llmclient.providers.request import Request
 from llmclient.state.interface import NANOS, Charge, Purse, Quote
 from llmclient.targets.target import Target
 
-BUDGET_MAX_TOKENS = 8192  # Sent under a budget when `max_tokens` is not set: an open end cannot be reserved.
 _LEAST_ANSWER = 16
 _USUAL_ANSWER = 1000
 _FRAMING = 32  # Tokens that a chat template adds to a prompt, and a quarter of that to each turn.
@@ -27,8 +29,14 @@ def prompt_bytes(request: Request) -> int:
 
 def likely_tokens(request: Request) -> int:
     """For rate limits: a token for four bytes of prompt, and all that the answer may take."""
-    answer: int = 0 if isinstance(request, Lookup) else request.settings.get("max_tokens", _USUAL_ANSWER)
-    return prompt_bytes(request) // 4 + answer
+    given: int | None = None if request.limit_is_ours else request.settings.get("max_tokens")
+    return prompt_bytes(request) // 4 + (0 if isinstance(request, Lookup) else given or _USUAL_ANSWER)
+
+
+def _most_prompt_tokens(request: Request) -> int:
+    """No token is shorter than a byte."""
+    extras = _TOOL_FRAMING if request.tools or request.schema else 0
+    return prompt_bytes(request) + _FRAMING + _FRAMING // 4 * len(request.messages) + extras
 
 
 def no_price(target: Target) -> ConfigurationError:
@@ -39,9 +47,8 @@ def no_price(target: Target) -> ConfigurationError:
 
 
 def quote(request: Request, target: Target, purse: Purse, elastic: bool) -> Quote:
-    """For budgets: the most that a request can use. No token is shorter than a byte."""
-    extras = _TOOL_FRAMING if request.tools or request.schema else 0
-    prompt = prompt_bytes(request) + _FRAMING + _FRAMING // 4 * len(request.messages) + extras
+    """For budgets: the most that a request can use."""
+    prompt = _most_prompt_tokens(request)
     most: int = request.settings.get("max_tokens", 0)
     least = min(most, _LEAST_ANSWER) if elastic else most
     if purse.nanos is None:
@@ -56,20 +63,26 @@ def quote(request: Request, target: Target, purse: Purse, elastic: bool) -> Quot
     return Quote(prompt, _nanos(max(plain, price(prompt, 0))), _nanos(per_token), least, most)
 
 
-def charge(
-    offer: Quote, purse: Purse, allowance: int, attempt: Attempt, whole: bool, received: int
-) -> Charge:
-    """What an attempt that the provider took on has used. `received` is the size of its answer so far."""
-    usage = attempt.usage
-    if whole and usage.input_tokens is not None and usage.output_tokens is not None:
-        cost = Decimal(0) if purse.nanos is None else attempt.cost
-        if cost is not None:
-            return Charge(usage.input_tokens + usage.output_tokens, _nanos(cost))
-    # Without the provider's last word, charge the most that what we saw can have cost.
-    made = max(usage.output_tokens or 0, min(received, allowance))
-    share = min(1.0, usage.input_tokens / offer.tokens) if usage.input_tokens else 1.0
-    prompt = usage.input_tokens or offer.tokens
-    return Charge(prompt + made, math.ceil(offer.nanos * share) + made * offer.nanos_per_token)
+def is_counted(draft: Draft) -> bool:
+    """Whether the provider has had its last word on what the attempt used."""
+    usage = draft.usage
+    return draft.finish_reason is not None and None not in (usage.input_tokens, usage.output_tokens)
+
+
+def most_used(request: Request, draft: Draft) -> Usage:
+    """The most that an attempt can have used, from what was sent and what has come back."""
+    usage = draft.usage
+    received = min(message_bytes(draft.message()), request.settings.get("max_tokens", math.inf))
+    made = max(usage.output_tokens or 0, int(received))
+    return replace(usage, input_tokens=usage.input_tokens or _most_prompt_tokens(request), output_tokens=made)
+
+
+def charge(purse: Purse, attempt: Attempt, request: Request, draft: Draft) -> Charge:
+    """What an attempt that the provider took on has used of a budget."""
+    usage = attempt.usage if is_counted(draft) else most_used(request, draft)
+    cost = None if purse.nanos is None or attempt.bill is None else attempt.bill.cost(usage)
+    # A tenant's own endpoint can report any usage.
+    return Charge(max(0, usage.total_tokens or 0), _nanos(cost or Decimal(0)))
 
 
 def _nanos(dollars: Decimal) -> int:

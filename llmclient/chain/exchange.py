@@ -7,10 +7,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from llmclient.chain import estimates
 from llmclient.chain.call import Call
 from llmclient.chain.lease import Lease
 from llmclient.core import codec
-from llmclient.core.errors import ClientClosedError, LlmError, ProviderError, ProviderTimeoutError
+from llmclient.core.errors import (
+    ClientClosedError,
+    InvalidResponseError,
+    LlmError,
+    ProviderError,
+    ProviderTimeoutError,
+)
 from llmclient.core.http import Authorizer, Headers, HttpRequest
 from llmclient.core.prices import Bill
 from llmclient.core.response import Attempt, Outcome, Response
@@ -173,7 +180,13 @@ class Exchange:
         return bool(self.draft.events) or self._decoder.ended
 
     def _record(self, outcome: Outcome, error: LlmError | None) -> Attempt:
-        target, access = self.target, self._access
+        target, access, draft = self.target, self._access, self.draft
+        reported, estimate = draft.cost, None
+        if reported is None and self._reply is not None:
+            reported = hints.cost(self._reply.headers)
+        if error is not None and reported is None and self._call.billed:
+            uncounted = not (estimates.is_counted(draft) or self._was_free(error))
+            estimate = estimates.most_used(self.request, draft) if uncounted else None
         return Attempt(
             target.name,
             target.provider.model,
@@ -183,7 +196,7 @@ class Exchange:
             outcome,
             access.claim.tenant,
             access.paid_by,
-            Bill(target.tariff, self.draft.model, time.time()),
+            Bill(target.tariff, draft.model, time.time(), reported, draft.hour_write_tokens, estimate),
         )
 
     def _release(self, attempt: Attempt) -> None:
@@ -191,14 +204,26 @@ class Exchange:
         if self._reply is not None:  # First, so that whoever is let in next finds the connection idle.
             self._reply.close()
         self.target.in_flight.discard(self)
-        neutral = self._own_fault or not self._call.judged
-        self._lease.settle(attempt, self.draft, not self.started and self._was_turned_away(), neutral)
+        self._lease.settle(attempt, self.request, self.draft, self._was_free(attempt.error), self._own_fault)
 
-    def _was_turned_away(self) -> bool:
+    def _was_free(self, error: LlmError | None) -> bool:
         """With no content, the provider did no work if it was not reached or if it failed."""
+        # An answer that came but could not be read has been paid for.
+        if (
+            self.started
+            or self.draft.usage.total_tokens is not None
+            or isinstance(error, InvalidResponseError)
+        ):
+            return False
         if self._request is None or not (self._request.connected or self._reply is not None):
             return True
         return self.failure is not None and not isinstance(self.failure, ProviderTimeoutError)
+
+    def may_have_run(self) -> bool:
+        """Whether the request reached the server, and was not refused at the door."""
+        if self._reply is None:
+            return self._request is not None and self._request.connected
+        return not (300 <= self._reply.status < 500 or self._reply.status == 503)
 
     def headers(self) -> Headers:
         return Headers(self._reply.headers if self._reply else {}, self._secrets)
@@ -222,6 +247,7 @@ class Exchange:
             self._connect_timeout,
             self._runtime,
             deadline,
+            repeatable=not self.request.quirks["runs_tools"],
         )
         return self._request
 

@@ -7,9 +7,9 @@ from llmclient.chain import estimates
 from llmclient.chain.gate import Gate
 from llmclient.core import errors
 from llmclient.core.response import Attempt
-from llmclient.core.sizes import message_bytes
 from llmclient.providers.draft import Draft
-from llmclient.state.interface import Charge, Grant, Quote, Result
+from llmclient.providers.request import Request
+from llmclient.state.interface import Charge, Grant, Result
 
 _FREE = Charge()
 _LONGEST_HOLD = 86_400.0  # No quota lasts longer, and one wrong header must not end a provider for good.
@@ -27,25 +27,19 @@ _ENDPOINT_FAULTS = (errors.UnavailableError, errors.ProviderTimeoutError, errors
 class Lease(msgspec.Struct, frozen=True):
     _gate: Gate
     _grant: Grant
-    _quote: Quote | None
 
     def pause(self, seconds: float) -> None:
         self._gate.state.pause(self._grant.claim, seconds)
 
-    def settle(self, attempt: Attempt, draft: Draft, turned_away: bool, neutral: bool) -> None:
-        """`neutral` is for an end that the provider is not to be blamed or thanked for."""
+    def settle(self, attempt: Attempt, request: Request, draft: Draft, free: bool, neutral: bool) -> None:
+        """`free`: the provider did no work. `neutral`: it is not to be blamed or thanked for this end."""
         grant, tokens, charge = self._grant, attempt.usage.total_tokens, _FREE
-        # An answer that came but could not be read has been paid for.
-        if tokens is None and turned_away and not isinstance(attempt.error, errors.InvalidResponseError):
+        if free:
             tokens = 0  # The estimate is given back.
-        elif self._quote is not None and (purse := grant.claim.purse) is not None:
-            received = message_bytes(draft.message())
-            whole = draft.finish_reason is not None
-            charge = estimates.charge(self._quote, purse, grant.allowance, attempt, whole, received)
-            # A tenant's own endpoint can report any usage.
-            charge = Charge(max(0, charge.tokens), max(0, charge.nanos))
+        elif (purse := grant.claim.purse) is not None:
+            charge = estimates.charge(purse, attempt, request, draft)
         result = _judge(attempt.error, tokens and max(0, tokens), charge, neutral)
-        if result.verdict == "endpoint" and turned_away and _stalled_for_tenant(attempt):
+        if result.verdict == "endpoint" and free and _stalled_for_tenant(attempt):
             result = replace(result, verdict="credential")
         self._gate.leave(grant, result)
 

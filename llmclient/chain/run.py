@@ -257,6 +257,7 @@ class Run:
             headers,
             None,
             read_session(headers, names, self.call.tenant) if names else None,
+            draft.response_id,
         )
 
 

@@ -135,7 +135,7 @@ class SettingsTable(Table):
     seed: Whole | None = None
     parallel_tool_calls: bool | None = None
     reasoning: Annotated[str, _WORD] | None = None
-    cache: bool | None = None
+    cache: Annotated[bool | Literal["5m", "1h"], Field(union_mode="left_to_right")] | None = None
     timeout: Timeout | None = None
 
     @field_validator("*")

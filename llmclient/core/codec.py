@@ -10,10 +10,26 @@ import msgspec
 T = TypeVar("T")
 
 
-def _plain(value: object) -> str:
+class WrittenFloat(float):
+    """A JSON number that would not be written back with the same digits, such as 19.90. It keeps its text."""
+
+    text: str
+
+
+def keep_digits(text: str) -> float:
+    """A `float_hook` for replies, in which a tool's arguments may be meant for a `Decimal`."""
+    if repr(number := float(text)) != text:
+        number = WrittenFloat(text)
+        number.text = text
+    return number
+
+
+def _plain(value: object) -> str | msgspec.Raw:
     """msgspec refuses a subclass of str, such as an item of a numpy array."""
     if isinstance(value, str):
         return str.__str__(value)
+    if isinstance(value, WrittenFloat):
+        return msgspec.Raw(value.text)
     raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
 
 
@@ -74,7 +90,12 @@ def to_text(value: Any) -> str:
 def as_received(value: Any) -> str:
     """As `to_text`, but NaN and Infinity stay what they are, where msgspec writes null."""
     text = to_text(value)
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")) if "null" in text else text
+    if "null" in text:
+        try:
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text
 
 
 def digest(*values: Any) -> str:

@@ -26,6 +26,7 @@ class HttpRequest(msgspec.Struct):
     deadline: float
     connected: bool = False
     queued: bool = False  # It had to wait for the engine's other requests.
+    repeatable: bool = True  # It may be sent again if a reused connection drops before any reply.
 
     def __repr__(self) -> str:
         return f"HttpRequest({self.method} {mask_url(self.url)})"

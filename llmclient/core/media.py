@@ -2,12 +2,16 @@
 
 import os
 import re
-from typing import Self
+from typing import Literal, Self, TypeAlias
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import msgspec
 
 from llmclient.core.errors import InvalidRequestError
+
+Cache: TypeAlias = bool | Literal["5m", "1h"]
+"""A cache mark: True for the provider's usual lifetime, or a lifetime."""
+CACHE_MARKS = (False, True, "5m", "1h")
 
 _MEDIA_TYPE = re.compile(r"[a-z0-9.+-]+/(?:[a-z0-9.+_-]+|\*)")
 # `mimetypes` lacks these on some systems, or spells them in a way that providers refuse.
@@ -43,7 +47,7 @@ class Media(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     file_id: str | None = None
     filename: str | None = None
     detail: str | None = None
-    cache: bool = False
+    cache: Cache = False
 
     def __post_init__(self) -> None:
         media_type = str(self.media_type).partition(";")[0].strip().lower()
@@ -59,7 +63,7 @@ class Media(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
     @classmethod
     def from_bytes(
-        cls, data: bytes, media_type: str, *, filename: str | None = None, cache: bool = False
+        cls, data: bytes, media_type: str, *, filename: str | None = None, cache: Cache = False
     ) -> Self:
         """Media from memory."""
         if isinstance(data, bytearray | memoryview):
@@ -68,7 +72,7 @@ class Media(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
     @classmethod
     def from_path(
-        cls, path: str | os.PathLike[str], media_type: str | None = None, *, cache: bool = False
+        cls, path: str | os.PathLike[str], media_type: str | None = None, *, cache: Cache = False
     ) -> Self:
         """Read a file now, once. Its first bytes or its suffix give the media type, unless you do."""
         name = os.path.basename(path)
@@ -77,14 +81,13 @@ class Media(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
                 data = file.read()
         except OSError as error:
             raise InvalidRequestError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
-        seen = (kind for start, kind in _SIGNATURES.items() if re.match(start, data, re.DOTALL))
-        media_type = media_type or next(seen, None) or _guess(name)
+        media_type = media_type or sniff(data) or _guess(name)
         if media_type is None:
             raise InvalidRequestError(f"cannot tell the media type of {name!r}: pass media_type=")
         return cls(media_type, data, filename=name, cache=cache)
 
     @classmethod
-    def from_url(cls, url: str, media_type: str | None = None, *, cache: bool = False) -> Self:
+    def from_url(cls, url: str, media_type: str | None = None, *, cache: Cache = False) -> Self:
         """Media that the provider fetches, or a `data:` URL. With no known suffix it counts as an image."""
         try:
             if url.startswith("data:"):
@@ -109,6 +112,11 @@ class Media(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     def __repr__(self) -> str:
         source = f"{len(self.data)} bytes" if self.data else repr(self.url or self.file_id)
         return f"Media({self.media_type!r}, {source})"
+
+
+def sniff(data: bytes) -> str | None:
+    """The media type that the first bytes show, if they show one."""
+    return next((kind for start, kind in _SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
 
 
 def _guess(name: str) -> str | None:

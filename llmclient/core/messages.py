@@ -1,6 +1,6 @@
 """A message and the parts that it is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, TypeAlias
 
 import msgspec
@@ -8,7 +8,7 @@ from msgspec.structs import force_setattr
 
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
-from llmclient.core.media import Media
+from llmclient.core.media import CACHE_MARKS, Cache, Media
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
 
@@ -26,10 +26,10 @@ class Replay(_Stored, frozen=True):
 
 
 class Text(_Stored, frozen=True, tag="text"):
-    """Text. `cache=True` marks the end of a prefix to cache."""
+    """Text. `cache=True` marks the end of a prefix to cache, and `cache="1h"` keeps it for an hour."""
 
     text: str
-    cache: bool = False
+    cache: Cache = False
     replay: Replay | None = None
 
 
@@ -40,8 +40,24 @@ class Reasoning(_Stored, frozen=True, tag="reasoning"):
     replay: Replay | None = None
 
 
+class _DigitsLost(Exception):
+    pass
+
+
+def _exact_float(text: str) -> float:
+    if repr(number := float(text)) != text:
+        raise _DigitsLost
+    return number
+
+
+_EXACT_OBJECT = msgspec.json.Decoder(dict[str, Any], float_hook=_exact_float)
+
+
 class ToolCall(_Stored, frozen=True, tag="tool_call"):
-    """A request to run a tool. If the model wrote broken JSON, `arguments` is None: see `raw_arguments`."""
+    """A request to run a tool. If the model wrote broken JSON, `arguments` is None: see `raw_arguments`.
+
+    `raw_arguments` is also kept when a float cannot hold a number as it was written, such as 19.90.
+    """
 
     id: str
     name: str
@@ -52,13 +68,24 @@ class ToolCall(_Stored, frozen=True, tag="tool_call"):
     @classmethod
     def parse(cls, id: str, name: str, raw: str) -> Self:
         """Make a call from arguments written as JSON text. Blank text and `null` mean no arguments."""
+        if raw.strip() in ("", "null"):
+            return cls(id, name, {})
         try:
-            blank = raw.strip() in ("", "null")
-            return cls(
-                id, name, {} if blank else codec.decode(raw, codec.OBJECT, constant=int)
-            )  # int refuses NaN.
+            try:
+                return cls(id, name, codec.decode(raw, _EXACT_OBJECT, constant=int))  # int refuses NaN.
+            except _DigitsLost:
+                return cls(id, name, codec.decode(raw, codec.OBJECT, constant=int), raw)
         except codec.MALFORMED:
             return cls(id, name, None, raw)
+
+    @property
+    def arguments_json(self) -> str:
+        """The arguments as JSON text, with every digit that the model wrote."""
+        raw = self.raw_arguments
+        # The text is out of date if the call was copied with other arguments.
+        if raw is not None and self.parse(self.id, self.name, raw).arguments == self.arguments:
+            return raw
+        return "" if self.arguments is None else codec.to_text(self.arguments)
 
 
 class ToolResult(_Stored, frozen=True, tag="tool_result"):
@@ -67,7 +94,7 @@ class ToolResult(_Stored, frozen=True, tag="tool_result"):
     call_id: str
     content: Any
     is_error: bool = False
-    cache: bool = False
+    cache: Cache = False
 
     def __post_init__(self) -> None:
         content = self.content
@@ -148,3 +175,8 @@ def paragraphs(parts: Sequence[Part]) -> str:
 
 def is_blank(text: str) -> bool:
     return not text or text.isspace()
+
+
+def longest_mark(marks: Iterable[Cache]) -> Cache:
+    """The one cache mark that stands for several."""
+    return max(filter(None, marks), key=CACHE_MARKS.index, default=False)

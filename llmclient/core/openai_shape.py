@@ -7,14 +7,52 @@ import msgspec
 
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
-from llmclient.core.media import Media
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, ToolResult
+from llmclient.core.media import Cache, Media
+from llmclient.core.messages import (
+    ChatMessage,
+    Part,
+    Reasoning,
+    Replay,
+    Text,
+    ToolCall,
+    ToolResult,
+    longest_mark,
+)
 
 # Where other libraries' messages keep content. Any other unknown key is taken for the application's own.
 _OTHER_CONTENT = ("images", "parts", "attachments", "files", "media")
 
 
+# A dict does not say which endpoint signed it, so its signatures have their maker as their issuer.
+GOOGLE, ANTHROPIC, OPENROUTER = "google", "anthropic", "openrouter"
+
+
 def read_message(item: Mapping[str, Any]) -> ChatMessage:
+    message = _read_turn(item)
+    calls = [call for call in item.get("tool_calls") or () if isinstance(call, Mapping)]
+    if not (cache := longest_mark(map(read_cache_mark, [item, *calls]))):
+        return message
+    parts = list(message.parts)
+    for at, part in reversed(
+        list(enumerate(parts))
+    ):  # A turn's own mark stands after the last that takes one.
+        if isinstance(part, Text | Media | ToolResult):
+            parts[at] = msgspec.structs.replace(part, cache=longest_mark([cache, part.cache]))
+            break
+    else:
+        parts.append(Text("", cache))  # It is left out when it is sent, with a note.
+    return ChatMessage(message.role, parts, message.name)
+
+
+def read_cache_mark(item: Mapping[str, Any]) -> Cache:
+    control = item.get("cache_control")
+    ttl = control.get("ttl") if isinstance(control, Mapping) else None
+    if ttl not in (None, "5m", "1h"):
+        raise InvalidRequestError(f"the ttl of cache_control must be '5m' or '1h', not {ttl!r:.40}")
+    return ttl or bool(control)
+
+
+def _read_turn(item: Mapping[str, Any]) -> ChatMessage:
     role: Any = item.get("role")
     content = item.get("content")
     for key in _OTHER_CONTENT if role == "assistant" else (*_OTHER_CONTENT, "tool_calls"):
@@ -29,12 +67,30 @@ def read_message(item: Mapping[str, Any]) -> ChatMessage:
         if item.get(key) and any(_get(item, key, Mapping).values()):
             raise InvalidRequestError(f"{key!r} is not supported")
     said = _read_content((item.get("refusal") or "") if content in (None, "", []) else content)
-    thought = item.get("reasoning_content") or item.get("reasoning")
+    thoughts = _read_reasoning(item)
     calls = [_read_call(call) for call in _get(item, "tool_calls", list | tuple | None) or ()]
-    if calls or thought:
-        before = [Reasoning(thought)] if isinstance(thought, str) else []
-        said = [*before, *([Text(said)] if said and isinstance(said, str) else said), *calls]
+    if calls or thoughts:
+        said = [*thoughts, *([Text(said)] if said and isinstance(said, str) else said), *calls]
     return ChatMessage("assistant", said, name)
+
+
+def _read_reasoning(item: Mapping[str, Any]) -> list[Reasoning]:
+    """With its signatures, as LiteLLM and OpenRouter keep them."""
+    thought = item.get("reasoning_content") or item.get("reasoning")
+    text = thought if isinstance(thought, str) else ""
+    if details := _get(item, "reasoning_details", list | None):
+        return [Reasoning(text, Replay(OPENROUTER, {"reasoning_details": details}))]
+    signed = []
+    for block in _get(item, "thinking_blocks", list | None) or ():
+        if _get(block, "type", str | None) == "redacted_thinking":
+            signed.append(
+                Reasoning("", Replay(ANTHROPIC, {"type": "redacted_thinking", "data": _get(block, "data")}))
+            )
+        else:
+            signature = _get(block, "signature", str | None)
+            replay = Replay(ANTHROPIC, {"signature": signature}) if signature else None
+            signed.append(Reasoning(_get(block, "thinking", str | None) or "", replay))
+    return signed or ([Reasoning(text)] if text else [])
 
 
 def _get(item: Any, key: str, kind: Any = str) -> Any:
@@ -71,7 +127,7 @@ def _read_part(part: Any) -> Part:
     if isinstance(part, str):
         return Text(part)
     kind = _get(part, "type")
-    cache = bool(part.get("cache_control"))
+    cache = read_cache_mark(part)
     match kind:
         case "text" | "input_text" | "output_text":
             return Text(_get(part, "text"), cache)
@@ -96,7 +152,7 @@ def _read_part(part: Any) -> Part:
     raise InvalidRequestError(f"unknown part type {kind!r}")
 
 
-def _read_file(file: Mapping[str, Any], cache: bool) -> Media:
+def _read_file(file: Mapping[str, Any], cache: Cache) -> Media:
     name = _get(file, "filename", str | None)
     if file.get("file_id"):
         return Media("application/pdf", file_id=_get(file, "file_id"), filename=name, cache=cache)
@@ -115,14 +171,19 @@ def _read_call(call: Any) -> ToolCall:
     function = _get(call, "function", Mapping)
     id, name = _get(call, "id"), _get(function, "name")
     arguments = _get(function, "arguments", str | dict | None) or ""
-    return (
+    read = (
         ToolCall.parse(id, name, arguments) if isinstance(arguments, str) else ToolCall(id, name, arguments)
     )
+    google = (_get(call, "extra_content", Mapping | None) or {}).get("google")
+    for holder in (google, call.get("provider_specific_fields"), function.get("provider_specific_fields")):
+        if holder and (signature := _get(holder, "thought_signature", str | None)):
+            return msgspec.structs.replace(read, replay=Replay(GOOGLE, {"thoughtSignature": signature}))
+    return read
 
 
 def write_call(call: ToolCall) -> dict[str, Any]:
-    raw = (call.raw_arguments or "") if call.arguments is None else codec.to_text(call.arguments)
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": raw}}
+    function = {"name": call.name, "arguments": call.arguments_json}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def write_part(part: Text | Media) -> dict[str, Any]:

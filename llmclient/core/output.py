@@ -11,6 +11,7 @@ import msgspec
 
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
+from llmclient.core.schemas import modernize
 
 if TYPE_CHECKING:
     from pydantic_core import ValidationError
@@ -33,17 +34,26 @@ class Mismatch(Exception):
         self.lines = [f"{'.'.join(map(str, path))}: {text}" if path else text for path, text in self.problems]
 
 
-def check_with(adapter: Any, text: str) -> Any:
-    """Validate JSON text with a pydantic TypeAdapter."""
+def json_checker(adapter: Any) -> Callable[[str], Any]:
+    """A function that validates JSON text with a pydantic TypeAdapter, or raises `Mismatch`."""
+    from llmclient.core.decimals import MarkDecimals, quote_decimals
+
+    marked = adapter.json_schema(schema_generator=MarkDecimals)
+    if marked == adapter.json_schema():
+        return functools.partial(_check_with, adapter)
+    return lambda text: _check_with(adapter, quote_decimals(marked, text))
+
+
+def _check_with(adapter: Any, text: str) -> Any:
     try:
         value = adapter.validator.validate_json(text)
     except _validation_error() as error:
         found = error.errors(include_url=False, include_input=False)
         raise Mismatch(*((item["loc"], item["msg"]) for item in found)) from None
     # pydantic reads these as floats, and NaN passes every check of the form `if amount > limit`.
-    if _may_not_be_finite(text):
+    if may_not_be_finite(text):
         plain = adapter.dump_python(value, by_alias=True, warnings=False)
-        if paths := list(_not_finite(plain, ())):
+        if paths := list(not_finite(plain)):
             raise Mismatch(*((path, "Input should be a finite number") for path in paths))
     return value
 
@@ -54,18 +64,19 @@ def _validation_error() -> "type[ValidationError]":
     return ValidationError
 
 
-def _may_not_be_finite(text: str) -> bool:
+def may_not_be_finite(text: str) -> bool:
     """Looking through the value would cost more than validating it."""
     shape = text.encode(errors="replace").translate(_SHAPES, b"_+")
     return max(map(shape.find, _SUSPECTS)) >= 0 and max(map(_WORDS.sub(b" ", shape).find, _SUSPECTS)) >= 0
 
 
-def _not_finite(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+def not_finite(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """The paths of the floats that are NaN or infinite."""
     if isinstance(value, float) and not math.isfinite(value):
         yield path
     elif isinstance(value, dict | list | tuple | set | frozenset):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _not_finite(item, (*path, key))
+            yield from not_finite(item, (*path, key))
 
 
 class Output:
@@ -89,7 +100,7 @@ class Output:
 def _unwrap(text: str) -> str:
     """Leave out what models that are only asked for JSON put round it: thoughts, prose and one fence."""
     text = text.strip()
-    if text.startswith("<think>"):
+    if text.startswith("<think>") or ("</think>" in text and not text.startswith(("{", "[", '"', "`"))):
         text = text.partition("</think>")[2].strip()
     if text.startswith(("{", "[", '"')):
         return text
@@ -117,17 +128,12 @@ def read_output(spec: Any) -> Output:
 def _from_type(spec: Any, spelling: str) -> Output:
     import pydantic
 
-    from llmclient.core.decimals import MarkDecimals, quote_decimals
-
     try:
         adapter = pydantic.TypeAdapter(spec)
-        schema, marked = adapter.json_schema(), adapter.json_schema(schema_generator=MarkDecimals)
+        return Output(adapter.json_schema(), json_checker(adapter))
     except (pydantic.PydanticUserError, NameError, TypeError, SyntaxError) as error:
         reason = str(error).partition("\n")[0]
         raise InvalidRequestError(f"output must be a type or a JSON schema: {reason}") from error
-    if marked == schema:
-        return Output(schema, functools.partial(check_with, adapter))
-    return Output(schema, lambda text: check_with(adapter, quote_decimals(marked, text)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -136,16 +142,22 @@ def _from_schema(encoded: bytes) -> Output:
     import referencing
     import referencing.exceptions
     import referencing.jsonschema
+    import regex
 
-    schema = codec.OBJECT.decode(encoded)
+    from llmclient.core.keywords import KEYWORDS
+
+    given = codec.OBJECT.decode(encoded)
+    schema = given if "$schema" in given else modernize(given)  # Many generators do not name their draft.
     kind = jsonschema.validators.validator_for(schema)
+    formats = jsonschema.FormatChecker([])
+    formats.checks("regex", regex.error)(lambda text: not isinstance(text, str) or bool(regex.compile(text)))
     try:
-        kind.check_schema(schema)
+        kind.check_schema(schema, format_checker=formats)  # type: ignore[call-arg]
     except jsonschema.SchemaError as error:
         raise InvalidRequestError(f"output is not a valid JSON schema: {error.message}") from None
     # An empty registry, since the default one downloads remote references.
     registry: Any = referencing.Registry()
-    exact = jsonschema.validators.extend(kind, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+    exact = jsonschema.validators.extend(kind, KEYWORDS)  # type: ignore[no-untyped-call]
     validator = exact(schema, registry=registry, format_checker=kind.FORMAT_CHECKER)
     root = referencing.Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
     try:
@@ -166,17 +178,7 @@ def _from_schema(encoded: bytes) -> Output:
             raise Mismatch(*problems)
         return value
 
-    return Output(schema, check)
-
-
-def _multiple_of(validator: Any, step: float, value: Any, schema: object) -> Iterator[Exception]:
-    """By the numbers as written: in floats, 19.99 is no multiple of 0.01."""
-    from fractions import Fraction
-
-    import jsonschema
-
-    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
-        yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step!r}")
+    return Output(given, check)
 
 
 def _follow_references(resource: Any, resolver: Any) -> None:

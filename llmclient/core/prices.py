@@ -17,20 +17,26 @@ if TYPE_CHECKING:
     from llmclient.core.response import Usage
 
 Amount: TypeAlias = Decimal | float | str
-# For a million tokens of input, output, cache reads, cache writes and reasoning, and for a thousand requests.
+# For a million tokens of input, output, cache reads, cache writes, reasoning and one-hour cache writes,
+# and for a thousand requests.
 _Rates: TypeAlias = tuple[Any, ...]
 _MILLION = 1_000_000
-_EXACT = Context(prec=28)  # The application's own context may round to cents.
+EXACT = Context(prec=28)  # The application's own context may round to cents.
 
 
 def read_amount(value: object, name: str) -> Decimal:
+    if (amount := dollars(value)) is None:
+        raise ConfigurationError(f"{name} must be an amount of dollars, 0 or more, not {value!r}")
+    return amount
+
+
+def dollars(value: object) -> Decimal | None:
+    """None unless the value is an amount that can be owed."""
     try:
         amount = Decimal(str(value))  # Through text, so that 0.1 is exactly a tenth.
-        if amount.is_finite() and amount >= 0:
-            return amount
     except InvalidOperation:
-        pass
-    raise ConfigurationError(f"{name} must be an amount of dollars, 0 or more, not {value!r}")
+        return None
+    return amount if amount.is_finite() and amount >= 0 and abs(amount.adjusted()) < 100 else None
 
 
 class Price(msgspec.Struct, frozen=True):
@@ -60,7 +66,13 @@ class Tariff(msgspec.Struct, frozen=True):
     fixed: bool = False  # The user named the model to price it as.
     by_served_model: tuple[tuple[str, Price], ...] = ()  # For a deployment, whose reply names the model.
 
-    def cost(self, usage: "Usage", served_model: str | None, at: float) -> Decimal | None:
+    def is_given(self, served_model: str | None) -> bool:
+        """Whether the user has said what this model costs."""
+        return self.own is not None or self.fixed or served_model in dict(self.by_served_model)
+
+    def cost(
+        self, usage: "Usage", served_model: str | None, at: float, hour_writes: int = 0
+    ) -> Decimal | None:
         if usage.input_tokens is None:
             return None
         read, written = max(0, usage.cache_read_tokens or 0), max(0, usage.cache_write_tokens or 0)
@@ -68,15 +80,16 @@ class Tariff(msgspec.Struct, frozen=True):
         thought = min(made, max(0, usage.reasoning_tokens or 0))
         rates: _Rates | None = None
         if (own := self.own or dict(self.by_served_model).get(served_model or "")) is not None:
-            rates = (*msgspec.structs.astuple(own), own.output, 0)
+            rates = (*msgspec.structs.astuple(own), own.output, own.cache_write, 0)
         elif self.vendor is not None:
             # The model that answered comes first: an alias or a deployment name can stand for anything.
             for model in (self.model,) if self.fixed or not served_model else (served_model, self.model):
                 rates = rates or _listed_rates(self.vendor, model, at, fresh + read + written)
         if rates is None:
             return None
-        counts = (fresh, made - thought, read, written, thought, _MILLION // 1000)
-        with localcontext(_EXACT):
+        for_hour = min(written, max(0, hour_writes))
+        counts = (fresh, made - thought, read, written - for_hour, thought, for_hour, _MILLION // 1000)
+        with localcontext(EXACT):
             return sum(map(operator.mul, rates, counts), Decimal(0)) / _MILLION
 
 
@@ -100,7 +113,8 @@ def _listed_rates(vendor: str, model: str, at: float, prompt_tokens: int) -> _Ra
 
     fresh, made = rate("input_mtok"), rate("output_mtok")
     cache = rate("cache_read_mtok", fresh), rate("cache_write_mtok", fresh)
-    return fresh, made, *cache, rate("output_reasoning_mtok", made), rate("requests_kcount")
+    special = rate("output_reasoning_mtok", made), rate("cache_write_1h_mtok", cache[1])
+    return fresh, made, *cache, *special, rate("requests_kcount")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -120,6 +134,14 @@ class Bill(msgspec.Struct, frozen=True):
     tariff: Tariff
     served_model: str | None
     at: float
+    reported: Decimal | None = None  # What the reply said that it cost.
+    hour_writes: int = 0
+    estimate: Any = None  # A `Usage` to price in place of the reported one, for an attempt that ended early.
+
+    def cost(self, usage: "Usage") -> Decimal | None:
+        if self.reported is not None and not self.tariff.is_given(self.served_model):
+            return self.reported
+        return self.tariff.cost(self.estimate or usage, self.served_model, self.at, self.hour_writes)
 
     def __repr__(self) -> str:
         return "Bill(...)"

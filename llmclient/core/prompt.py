@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from llmclient.core.errors import InvalidRequestError
-from llmclient.core.media import Media
+from llmclient.core.media import CACHE_MARKS, Media
 from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, ToolResult, is_blank
 from llmclient.core.openai_shape import read_message, write_messages
 
@@ -65,6 +65,10 @@ def _check(message: ChatMessage) -> None:
     for part in message.parts:
         if not isinstance(part, _ALLOWED_PARTS[role]):
             raise InvalidRequestError(f"content of a {role} turn cannot hold {type(part).__name__}")
+        inner = part.content if isinstance(part, ToolResult) and type(part.content) is tuple else ()
+        for marked in (part, *inner):
+            if (getattr(marked, "cache", False) or False) not in CACHE_MARKS:
+                raise InvalidRequestError("a part's cache must be True, False, '5m' or '1h'")
         match part:
             case Text(str()) | Reasoning(str()) | Media() | ToolResult(str()):
                 pass

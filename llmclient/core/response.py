@@ -68,10 +68,15 @@ class Attempt(msgspec.Struct, frozen=True):
 
     @property
     def cost(self) -> Decimal | None:
-        """US dollars, or None if unknown. An attempt that failed with no usage reported counts as free."""
-        if self.usage.total_tokens is None or self.bill is None:
-            return None if self.error is None else Decimal(0)
-        return self.bill.tariff.cost(self.usage, self.bill.served_model, self.bill.at)
+        """US dollars, or None if unknown. An attempt that the provider turned away is free."""
+        cost = None if self.bill is None else self.bill.cost(self.usage)
+        is_free = cost is None and self.error is not None and self.usage.total_tokens is None
+        return Decimal(0) if is_free else cost
+
+    @property
+    def estimated(self) -> bool:
+        """It ended before the provider had counted it, so `cost` is the most that it can have cost."""
+        return self.bill is not None and self.bill.estimate is not None
 
 
 def total_cost(attempts: Iterable[Attempt]) -> Decimal | None:
@@ -100,6 +105,7 @@ class Response(msgspec.Struct, Generic[T_co], frozen=True):
     headers: Mapping[str, str]
     output: T_co
     session: str | None = None  # The id that an agent gateway sent back.
+    response_id: str | None = None  # The answer's own id, such as `chatcmpl-...`.
 
     @property
     def cost(self) -> Decimal | None:

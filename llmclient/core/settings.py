@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
 from llmclient.core.http import clean_headers
+from llmclient.core.media import CACHE_MARKS, Cache
 from llmclient.core.policies import Timeouts, is_count, is_seconds
 from llmclient.core.tools import ToolLike, read_tools
 
@@ -26,7 +27,7 @@ class Settings(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning: Effort | None
-    cache: bool | None
+    cache: Cache | None
     timeout: float | Timeouts | None
     extra_body: Mapping[str, Mapping[str, Any]] | None
     headers: Mapping[str, Mapping[str, str]] | None
@@ -100,7 +101,9 @@ SETTINGS: dict[str, Reader] = {
     "tool_choice": _read_tool_choice,
     "parallel_tool_calls": _BOOL,
     "reasoning": one_of("off", "low", "medium", "high"),
-    "cache": _BOOL,
+    "cache": must_be(
+        "True, False, '5m' or '1h'", lambda value: type(value) in (bool, str) and value in CACHE_MARKS
+    ),
     "timeout": lambda value: value if isinstance(value, Timeouts) else SECONDS(value),
     "extra_body": _by_provider(read_json_object),
     "headers": _by_provider(clean_headers),
@@ -139,9 +142,24 @@ def suggestion(name: object, known: Sequence[str]) -> str:
 
 
 def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """A new dict in which `over` wins. Nested dicts are merged too."""
+    """A new dict in which `over` wins. Nested dicts are merged too, and its lists add to those in `base`."""
     merged = dict(base)
     for key, value in over.items():
-        both = type(value) is dict and type(merged.get(key)) is dict
-        merged[key] = merge(merged[key], value) if both else value
+        if type(value) is dict and type(merged.get(key)) is dict:
+            value = merge(merged[key], value)
+        elif type(value) is list and type(merged.get(key)) in (list, tuple):
+            value = [*[old for old in merged[key] if not is_restated(old, value)], *value]
+        merged[key] = value
     return merged
+
+
+def is_restated(item: Any, items: list[Any]) -> bool:
+    """Whether a list has this item, or one with its id or name. Vendors refuse two tools of one name."""
+    label = _label(item)
+    return item in items or (label is not None and label in map(_label, items))
+
+
+def _label(item: Any) -> Any:
+    if type(item) is not dict or "role" in item:  # A turn's name is its speaker's.
+        return None
+    return item.get("id") or item.get("name") or _label(item.get("function"))

@@ -10,9 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
-from llmclient.core.output import Mismatch, check_with
+from llmclient.core.output import Mismatch, json_checker
 
 # Weak, so that a closure made for one request does not outlive it.
 _functions: "weakref.WeakKeyDictionary[Any, Description]" = weakref.WeakKeyDictionary()
@@ -38,8 +37,14 @@ class Signature:
         self._named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._injected = injected
 
-    def bind(self, arguments: dict[str, Any], injected: Injected) -> tuple[list[Any], dict[str, Any]]:
-        """Checked positional and keyword arguments with their defaults, or `Mismatch`."""
+    @functools.cached_property
+    def _check(self) -> Callable[[str], Any]:
+        return json_checker(self._adapter)
+
+    def bind(
+        self, arguments: dict[str, Any], text: str, injected: Injected
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Checked positional and keyword arguments with their defaults, or `Mismatch`. `text` is the JSON."""
         known = {param.name for param in self._named}
         more = {name: value for name, value in arguments.items() if name not in known}
         # Ignored, a misspelt name would run the tool with a default that the model did not mean.
@@ -47,7 +52,7 @@ class Signature:
             ((name,), "No such argument") for name in more if name in self._bound or not self._takes_more
         ]
         try:
-            checked = iter(vars(check_with(self._adapter, codec.to_text(arguments))).values())
+            checked = iter(vars(self._check(text)).values())
         except Mismatch as mismatch:
             problems[:0] = mismatch.problems
         if problems:

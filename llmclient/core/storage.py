@@ -7,12 +7,12 @@ import msgspec
 
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
-from llmclient.core.media import Media
+from llmclient.core.media import Cache, Media
 from llmclient.core.messages import ChatMessage, Reasoning, Role, Text, ToolCall, ToolResult
 from llmclient.core.prompt import Prompt, to_messages
 
 FORMAT = "llmclient.messages"
-VERSION = 1
+VERSION = 2  # It adds lifetimes to cache marks. A history with none is still written as version 1.
 
 
 class _StoredResult(msgspec.Struct, forbid_unknown_fields=True, tag="tool_result"):
@@ -21,7 +21,7 @@ class _StoredResult(msgspec.Struct, forbid_unknown_fields=True, tag="tool_result
     call_id: str
     content: str | list[Text | Media]
     is_error: bool = False
-    cache: bool = False
+    cache: Cache = False
 
 
 class _Stored(msgspec.Struct, forbid_unknown_fields=True):
@@ -36,12 +36,16 @@ class _History(msgspec.Struct):
 
 def dump_messages(messages: Prompt) -> str:
     """Write a history as JSON text, with its media and signatures."""
-    stored = {"format": FORMAT, "version": VERSION, "messages": to_messages(messages)}
+    read = to_messages(messages)
+    parts = [part for message in read if type(message.content) is not str for part in message.parts]
+    parts += [inner for part in parts if isinstance(part, ToolResult) for inner in part.parts]
+    has_lifetime = any([isinstance(getattr(part, "cache", False), str) for part in parts])
+    stored = {"format": FORMAT, "version": 2 if has_lifetime else 1, "messages": read}
     try:
         return codec.encode(stored).decode()
     except UnicodeEncodeError:
         # Escaped, half a surrogate pair comes back as it was.
-        return json.dumps(msgspec.to_builtins(stored))
+        return json.dumps(msgspec.to_builtins(stored, enc_hook=float))
     except (TypeError, RecursionError) as error:
         raise InvalidRequestError(f"the history holds a value that is not JSON: {error}") from None
 

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias, overload
 import msgspec
 
 from llmclient.core.errors import InvalidRequestError
+from llmclient.core.media import CACHE_MARKS, Cache
+from llmclient.core.openai_shape import read_cache_mark
 from llmclient.core.policies import is_seconds
 from llmclient.core.signatures import Signature, describe
 
@@ -28,6 +30,7 @@ class Tool(msgspec.Struct, frozen=True):
     approval: bool = False
     timeout: float | None = None
     signature: Signature | None = None  # Set by `tool`. Without it, arguments are checked against the schema.
+    cache: Cache = False  # Marks the tools up to this one as a prefix to cache.
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
@@ -41,6 +44,8 @@ class Tool(msgspec.Struct, frozen=True):
             raise InvalidRequestError(
                 f"the timeout of tool {self.name!r} must be a positive number of seconds"
             )
+        if self.cache not in CACHE_MARKS:
+            raise InvalidRequestError(f"the cache of tool {self.name!r} must be True, False, '5m' or '1h'")
         schema = self.parameters
         if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
             raise InvalidRequestError(f"the parameters of tool {self.name!r} must be an object's JSON schema")
@@ -133,7 +138,8 @@ def _read_tool(tool: object) -> Tool:
             }:
                 raise ValueError(f"has a dict with the unknown key {min(map(str, unknown))!r}")
             description, parameters = spec.get("description") or "", spec.get("parameters") or {}
-            return Tool(spec.get("name", ""), description, parameters, bool(spec.get("strict")))
+            cache = read_cache_mark(tool) or read_cache_mark(spec)
+            return Tool(spec.get("name", ""), description, parameters, bool(spec.get("strict")), cache=cache)
     raise ValueError(
         "takes functions, Tool values and OpenAI function dicts; send a provider's own tools with extra_body"
     )

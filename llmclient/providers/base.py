@@ -101,10 +101,11 @@ class Provider:
         self.issuer = codec.digest(self.format, endpoint.base_url, self.model)
         self.quirks: Quirks = {
             **DEFAULTS,
+            "may_cut_prompt": not (endpoint.at_home and vendor.hosted),  # Hosted vendors refuse it.
             **self.format_quirks,
             **vendor.quirks,
             **(vendor.home_quirks if endpoint.at_home else {}),
-            **model_quirks(self.format, self.model, endpoint.at_home and vendor.name == "openai"),
+            **model_quirks(self.format, self.model, vendor.name, endpoint.at_home),
             **self._own_quirks,
         }
 
@@ -164,6 +165,8 @@ class Provider:
             body.update(quirks["stream_body"])
         if request.effort is not None:
             body = merge(body, quirks["reasoning"][request.effort])
+        if quirks["omits"]:
+            body = _without_refused(request, body)
         for name, value in request.settings.items():
             outer, _, inner = quirks["fields"][name].partition(".")
             body[outer] = {**body.get(outer, {}), inner: value} if inner else value
@@ -171,6 +174,16 @@ class Provider:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model!r}, name={self.name!r}, base_url={self.base_url!r})"
+
+
+def _without_refused(request: Request, fields: dict[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for name, value in fields.items():
+        if name in request.quirks["omits"]:
+            request.note("field_dropped", f"the client's own field {name!r} was left out: it is refused here")
+        else:
+            kept[name] = _without_refused(request, value) if isinstance(value, dict) else value
+    return kept
 
 
 def _require(condition: object, message: str) -> None:

@@ -1,5 +1,6 @@
 """The base class of decoders: from a reply's bytes to a `Draft`, whole or streamed."""
 
+import contextlib
 import re
 from types import UnionType
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import msgspec
 from llmclient.core import codec
 from llmclient.core.errors import InvalidResponseError, ProviderError
 from llmclient.providers.draft import Draft
+from llmclient.providers.failures import classify, parse_or_text, read_failure
 from llmclient.providers.request import Request
 from llmclient.wire.framing import Framer, ServerSentEvents, WholeBody
 
@@ -22,7 +24,7 @@ _WRONG_SHAPE = (*codec.MALFORMED, TypeError, AttributeError, LookupError)
 
 def reader(shape: type[T] | UnionType) -> msgspec.json.Decoder[T]:
     """Not strict, since some gateways write a count as `11.0` or `"11"`."""
-    return msgspec.json.Decoder(shape, strict=False)
+    return msgspec.json.Decoder(shape, strict=False, float_hook=codec.keep_digits)
 
 
 def malformed(what: str, code: str | None = "malformed") -> InvalidResponseError:
@@ -72,9 +74,13 @@ class Decoder:
                 try:
                     if self._whole:
                         self._on_whole(data)
+                    elif name == b"error":
+                        self._on_error(data)
                     else:
                         self.on_event(name, data)
                 except codec.MALFORMED:
+                    if stated := read_failure(data, unanswered=self._whole):
+                        raise stated from None
                     if not self._is_filler(data):
                         raise
                 if self.draft.finish_reason is not None:
@@ -83,8 +89,10 @@ class Decoder:
             if not chunk and not self.salvage():
                 raise malformed("the reply ended before its closing event", "truncated")
             return
-        except ProviderError:
-            raise
+        except ProviderError as error:
+            # A reply that holds no answer often says why, in words of the vendor's own.
+            unexplained = error.code == "no_answer" and self._whole
+            failure = (unexplained and read_failure(data, unanswered=True)) or error
         except _WRONG_SHAPE as error:
             failure = malformed(f"the reply is not valid for this format: {_describe(error)}")
         raise failure  # Out here, so that no exception that quotes the reply is attached.
@@ -109,6 +117,12 @@ class Decoder:
         self._framer = self.framer(head)
         self._whole = type(self._framer) is WholeBody
         return head
+
+    def _on_error(self, data: bytes) -> None:
+        """An event named `error` is a failure in every format. A decoder may know more of what it holds."""
+        with contextlib.suppress(*_WRONG_SHAPE):
+            self.on_event(b"error", data)
+        raise classify(parse_or_text(data))
 
     def _on_whole(self, data: bytes) -> None:
         self.on_body(data)

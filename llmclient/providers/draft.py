@@ -2,21 +2,25 @@
 
 import re
 from collections import deque
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from llmclient.core import codec
-from llmclient.core.errors import InvalidResponseError
+from llmclient.core.errors import BAD_ANSWER, InvalidResponseError
 from llmclient.core.events import CustomEvent, Event, ReasoningEvent, TextEvent, ToolCallEvent
 from llmclient.core.media import Media
 from llmclient.core.messages import ChatMessage, Part, Reasoning, Replay, Text, ToolCall
 from llmclient.core.response import NO_USAGE, FinishReason, Usage
-from llmclient.providers.filters import Partials, Stops, whole_characters
+from llmclient.providers.failures import read_finish
+from llmclient.providers.filters import Echo, Opening, Partials, Stops, Thoughts, whole_characters
 from llmclient.providers.request import Request
 from llmclient.providers.shared.prefix import prefix_of
 from llmclient.providers.shared.turns import as_content
+from llmclient.providers.tool_calls import GivenCalls, read_call, rename_arguments
+from llmclient.providers.truncation import check_prompt_was_read
 
 
 class Slot(msgspec.Struct, eq=False):
@@ -37,11 +41,16 @@ class Draft:
     usage: Usage
     model: str | None
     request_id: str | None = None
+    response_id: str | None = None
+    fingerprint: str | None = None  # Of the server's build.
+    cost: Decimal | None = None  # In dollars, if the reply says what was billed.
+    hour_write_tokens = 0  # Those of the cache writes that are kept for an hour, at a higher price.
     finish_reason: FinishReason | None  # Once set, the answer is whole.
     raw_finish_reason: str | None = None
     refused = False
     has_effects = False  # A gateway has run tools of its own.
     _prefix: str | None = None
+    _holds_text = False  # Until it is known whether that is reasoning.
 
     def __init__(self, request: Request) -> None:
         # What each token touches is set here: Python reads an attribute faster if its class lacks the name.
@@ -57,9 +66,10 @@ class Draft:
         self._slots: list[Slot] = []
         self._latest: dict[type[Part], Slot] = {}
         self._open_calls: deque[Slot] = deque()
-        self._call_ids: set[str] = set()
+        self._calls = GivenCalls()
+        self._opening = _opening_for(request)
         self._stops = Stops(request.local_stops) if request.local_stops else None
-        self._partials = Partials(request.wrapped) if request.output and request.stream else None
+        self._partials = Partials(request.wrapped) if request.output and request.live else None
 
     def text(self, piece: str) -> None:
         """Add to the answer."""
@@ -68,6 +78,13 @@ class Draft:
         self.progressed = True
         if self._half or not piece.isascii():
             piece, self._half = whole_characters(self._half + piece)
+        if (opening := self._opening) is not None:
+            thought, piece = opening.feed(piece)
+            if opening.done:
+                self._opening = None
+            self._holds_text = not opening.done
+            if thought:
+                self._add_thought(thought)
         if self._stops is not None:
             piece = self._stops.feed(piece)
         if piece:
@@ -88,12 +105,17 @@ class Draft:
         self.progressed = True
         if self._thought_half or not piece.isascii():
             piece, self._thought_half = whole_characters(self._thought_half + piece)
-        if piece:
-            if self._thought is None:
-                self._thought = self._open(Reasoning).pieces
-                self.has_content = True
-            self._thought.append(piece)
-            self.events.append(ReasoningEvent(piece))
+        if self._opening is not None and not self._request.echo:
+            self._end_opening()  # This server parts the reasoning itself.
+        self._add_thought(piece)
+
+    def retract(self, replay: dict[str, Any]) -> None:
+        """The open text has turned out to be reasoning."""
+        self._flush()
+        if self._text is not None:
+            slot, self._text = self._latest.pop(Text), None
+            slot.kind, slot.replay = Reasoning, replay
+            self._note_retraction()
 
     def split(self) -> None:
         """Make the next text or reasoning a part of its own."""
@@ -159,11 +181,19 @@ class Draft:
         self.end_call(slot)
 
     def finish(self, reason: FinishReason, raw: str | None) -> None:
-        """Say that the answer is whole."""
+        """Say that the answer is whole. Raises `ProviderError` if its end shows that it is no answer."""
+        if reason == "other" and raw:
+            reason = read_finish(raw)
+        # A server that counts reasoning tokens has kept the reasoning out of the text.
+        self._end_opening(cut=reason == "length" and not self.usage.reasoning_tokens)
         self._flush()
+        if reason == "other" and self.is_empty:
+            raise InvalidResponseError(f"the reply holds no answer: it ended as {raw}", code="no_answer")
         while self._open_calls:
             slot = self._open_calls.popleft()
             self._give_call(slot, cut=reason == "length" and not self._open_calls)
+        if self._slots and Reasoning not in self._latest and (tag := self._request.quirks["think_tag"]):
+            self._part_late_thought(tag)
         if self._partials is not None and (partial := self._partials.parse()):
             self.events.append(partial)
         if self._stops is not None and self._stops.hit:
@@ -171,12 +201,27 @@ class Draft:
         if self.refused:
             reason = "content_filter"
         elif reason in ("stop", "tool_calls"):
-            reason = "tool_calls" if self._call_ids else "stop"
+            reason = "tool_calls" if self._calls.ids else "stop"
+        # Set first, so that a failure below is charged by the usage that was reported.
         self.finish_reason, self.raw_finish_reason = reason, raw
+        if reason == "length" and self._request.limit_is_ours and not self._has_answer():
+            limit = self._request.settings["max_tokens"]
+            raise InvalidResponseError(
+                f"the model spent all {limit} tokens that the client allowed it on reasoning, and gave no "
+                "answer: set a higher max_tokens, or a lower reasoning level",
+                code=BAD_ANSWER,
+                retryable=False,
+            )
+        if self._request.quirks["may_cut_prompt"]:
+            check_prompt_was_read(self._request, self.usage, self.fingerprint or self.response_id)
 
     @property
     def is_empty(self) -> bool:
-        return not self._slots and not (self._stops and (self._stops.hit or self._stops.held))
+        return (
+            not self._slots
+            and not self._holds_text
+            and not (self._stops and (self._stops.hit or self._stops.held))
+        )
 
     def message(self) -> ChatMessage:
         """The assistant turn so far."""
@@ -192,8 +237,46 @@ class Draft:
         self._slots.append(slot)
         return slot
 
+    def _add_thought(self, piece: str) -> None:
+        if piece:
+            if self._thought is None:
+                self._thought = self._open(Reasoning).pieces
+                self.has_content = True
+            self._thought.append(piece)
+            self.events.append(ReasoningEvent(piece))
+
+    def _end_opening(self, cut: bool = False) -> None:
+        opening, self._opening, self._holds_text = self._opening, None, False
+        if opening is not None:
+            thought, text = opening.flush(cut)
+            self._add_thought(thought)
+            self.text(text)
+
+    def _part_late_thought(self, tag: str) -> None:
+        """Only a closing tag shows that a model that we do not know started inside its reasoning."""
+        first = self._slots[0]
+        first.pieces[:] = [text := "".join(first.pieces)]
+        thought, found, answer = text.partition(f"</{tag}>\n")
+        if not found or first.kind is not Text or f"<{tag}>" in thought:
+            return
+        request = self._request
+        if any(f"{tag}>" in said for said in (request.system, *(turn.text for turn in request.messages))):
+            return  # The tag is a subject of the conversation.
+        first.pieces[:] = [answer.lstrip()]
+        self._slots.insert(0, Slot(Reasoning, [thought]))
+        self._note_retraction()
+
+    def _note_retraction(self) -> None:
+        if self._request.live:
+            self._request.note("reasoning_streamed", "the first text events turned out to be reasoning")
+
+    def _has_answer(self) -> bool:
+        return any(slot.part or (slot.kind is Text and "".join(slot.pieces).strip()) for slot in self._slots)
+
     def _flush(self) -> None:
         """Give out what was held back, before something else takes the next place."""
+        if self._holds_text:
+            self._end_opening()
         if self._thought_half:
             self._flush_thought()
         if self._half:
@@ -211,18 +294,24 @@ class Draft:
     def _give_call(self, slot: Slot, cut: bool) -> None:
         if self._stops is not None and self._stops.hit:
             return
+        if not (slot.name or slot.id or slot.pieces):
+            return  # Some servers pad a stream with an empty call.
         if not slot.name or not isinstance(slot.name, str) or not isinstance(slot.id, str):
             raise InvalidResponseError("the reply has a tool call with no name", code="malformed")
-        raw = "".join(slot.pieces)
-        id, name, raw = (text if text.isascii() else codec.mend(text) for text in (slot.id, slot.name, raw))
-        if not id or id in self._call_ids:
+        request = self._request
+        call = read_call(slot.id, slot.name, slot.pieces, cut)
+        if self._calls.is_repeat(call):
+            return request.note("call_repeated", f"the call {call.id!r} came twice, and was given once")
+        if not call.id or call.id in self._calls.ids:
             # Results need an id to pair with. This one is the same whether or not the reply was streamed.
-            id = "call_" + codec.digest(len(self._request.messages), len(self._call_ids), name, raw)
-        elif slot.replay is None and not re.fullmatch(self._request.quirks["call_id"], id):
+            place = len(request.messages), len(self._calls.ids)
+            call = replace(call, id="call_" + codec.digest(*place, call.name, call.arguments_json))
+        elif slot.replay is None and not re.fullmatch(request.quirks["call_id"], call.id):
             slot.replay = {}  # Its issuer takes this id back, though others would not.
-        call = ToolCall(id, name, None, raw) if cut and not raw.strip() else ToolCall.parse(id, name, raw)
+        self._calls.ids[call.id] = call
+        if call.name in request.argument_names:
+            call = rename_arguments(call, request.argument_names[call.name])
         slot.part = call = call if slot.replay is None else replace(call, replay=self._replay(slot))
-        self._call_ids.add(id)
         self.has_content = True
         self.events.append(ToolCallEvent(call))
 
@@ -240,3 +329,12 @@ class Draft:
         if bound and self._prefix is None:
             self._prefix = prefix_of(request)
         return Replay(request.issuer, slot.replay or {}, self._prefix if bound else None)
+
+
+def _opening_for(request: Request) -> Opening | None:
+    if request.echo:
+        return Echo(request.echo)
+    if tag := request.quirks["think_tag"]:
+        # An enforced schema leaves no room for reasoning, and holding its text would hold the partial values.
+        return Thoughts(tag, request.quirks["starts_thinking"] and not (request.live and request.strict))
+    return None

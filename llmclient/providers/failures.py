@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmclient.core import codec, errors
+from llmclient.core.response import FinishReason
 from llmclient.providers import hints
 
 _STATUS_OF_CODE = {
@@ -27,21 +28,56 @@ _STATUS_OF_CODE = {
     }.items()
     for code in codes.split()
 }
+# Vendors whose codes are numbers of their own. MiniMax sends these under status 200.
+_STATUS_OF_MINIMAX_CODE = {
+    **dict.fromkeys((1026, 1027, 1042, 2013), 400),
+    **dict.fromkeys((1004, 2049), 401),
+    **dict.fromkeys((1008, 2056), 402),
+    **dict.fromkeys((1002, 1039, 1041, 2045), 429),
+}
 _BILLING_CODES = re.compile(
-    r"billing_\w+|insufficient_(quota|balance|credits)|credit_balance_exhausted|\w*spend_limit_(reached|exceeded)"
-    r"|organization_usage_limit_exceeded|servicequotaexceededexception|\w*perday[\w-]*"
+    r"billing_\w+|insufficient_(user_)?(quota|balance|credits|funds)|credit_balance_exhausted"
+    r"|\w*spend_limit_(reached|exceeded)|(organization_)?usage_limit_(reached|exceeded)|\w*perday[\w-]*"
+    r"|servicequotaexceededexception|exceeded_current_quota_error|blocked_api_access|arrearage"
+    r"|credit_limit|budget_exceeded|payment_required"
+    r"|1113|13(0[89]|1[013-9]|2[01])"  # Z.ai's.
 )
+# Not "billing" or "quota" alone: Gemini's ordinary rate limit has both words.
 _BILLING = re.compile(
-    r"credit balance is too low|api usage limits|insufficient (balance|credits|funds)|(no|out of) credits?\b"
-    r"|used all available credits|(enable|set up) billing|billing (is not|to be) enabled"
+    r"(credit|account) balance is (too low|insufficient)|api usage limits|(no|out of|not enough) credits?\b"
+    r"|insufficient (account )?(balance|credits|funds)|used all available credits|requires more credits"
+    r"|credits? (are|is|have been) (depleted|exhausted)|depleted your .{0,30}credits|credit limit exceeded"
+    r"|(exceeded|reached) .{0,30}spend(ing)? (cap|limit)|spend(ing)? (cap|limit) .{0,30}(exceeded|reached)"
+    r"|(enable|set up) billing|billing (is not|to be) enabled|billing hard limit|account is not active"
+    r"|billing account .{0,60}(disabled|closed|not found)|invalid_payment_instrument|payment required"
+    r"|key limit exceeded|account is in good standing|(weekly|monthly|session) usage limit|余额不足"
 )
+# The model botched its answer to a sound request, so the next try may well work.
+_BOTCHED_CODES = {"tool_use_failed", "json_validate_failed", "output_parse_failed"}
+_BOTCHED = re.compile(
+    r"error parsing tool call|model produced invalid sequence|failed to parse tool call arguments as json"
+    r"|failed to (generate|validate) json"
+)
+# What one prompt holds is refused, under a status that would otherwise blame the key or the server.
+_PROMPT_CODES = re.compile(
+    r"\w*(policy_violation|_policy|content_filter|moderation\w*|data_inspection_failed)"
+    r"|(invalid|empty|unsupported)_(\w+_)?(image|audio|file|prompt)\w*|image_\w+|failed_to_download_image"
+)
+_PROMPT = re.compile(
+    r"(input|prompt|request|content) was (flagged|blocked)|requires moderation|request blocked: "
+    r"|violates? (our |the )?(usage|content) (guidelines|polic)|blocked by .{0,40}(guardrail|content filter)"
+)
+# A prompt over the account's tokens a minute never fits, however long the caller waits.
+_OVER_RATE = re.compile(r"request too large for")
 _CONTEXT_CODES = {"context_length_exceeded", "exceed_context_size_error"}
 _CONTEXT = re.compile(
     r"(prompt|input) (is )?too long|input token count|number of tokens allowed|input tokens exceeded"
     r"|maximum (context|prompt) length|reduce the length of the messages|exceeds the available context"
     r"|((longer|greater) than|exceeds?) the (model's )?context (length|window)|exceeded max context length"
     r"|exceed context limit|`max_new_tokens` must be <=|longer than the maximum model length"
-    r"|prompt sequence length is greater|is too large to process"
+    r"|prompt sequence length is greater|is too large to process|loaded with context length of only"
+    r"|maximum input length|exceeded model token limit|context (window|size) (has been |was )?exceed"
+    r"|range of input length|prompt exceeds max length|too many input tokens|must have less than \d+ tokens"
 )
 _BAD_KEY = re.compile(r"incorrect api key|api key not valid|invalid api key")
 _NO_MODEL_CODES = {"model_not_found", "invalid_model"}
@@ -50,22 +86,75 @@ _PERMANENT = re.compile(
     r"jinja|no user query|roles must alternate|must be at the beginning|chat template|template: "
     r"|(input|parameter|param) is not supported|invalid json schema|json schema conversion failed"
 )
+_MESSAGE_KEYS = ("message", "Message", "detail", "msg", "error_msg", "error_message")
+# Vendors keep adding finish reasons, so these go by the words in them.
+_FINISH_BOTCHED = re.compile(
+    r"malformed|invalid|unexpected_tool|too_many|enforcement|reasoning_deadline|missing"
+)
+_FINISH_BLOCKED = re.compile(
+    r"safety|sensitive|filter|block|prohibit|guardrail|refus|recitation|toxic|^language$"
+)
+_FINISH_LENGTH = re.compile(r"length|max_\w*tokens|token_limit|context_window|error_limit")
+_FINISH_FAILED = re.compile(r"error|fail|abort|cancel|interrupt|time_?out|insufficient|overload|unavailable")
 
 
 def read_error(status: int, headers: Mapping[str, str], body: bytes) -> errors.ProviderError:
     """The error for a reply whose status is not 2xx."""
-    try:
-        payload = codec.decode(body, codec.ANY)
-    except codec.MALFORMED:
-        payload = body.decode(errors="replace")
+    payload = parse_or_text(body)
     if 300 <= status < 400:  # Following it would take the key along.
         payload = "it answered with a redirect, which is never followed: check base_url"
     elif status == 407:
         payload = "the proxy wants credentials that its variable does not hold"
     error = classify(payload, status, headers)
     if (should_retry := headers.get("x-should-retry")) in ("true", "false"):
-        error.retryable = should_retry == "true" and not isinstance(error, errors.BillingError)
+        hopeless = isinstance(error, errors.BillingError | errors.ContextLengthError)
+        error.retryable = error.code == errors.BAD_ANSWER or (should_retry == "true" and not hopeless)
     return error
+
+
+def parse_or_text(body: bytes) -> Any:
+    try:
+        return codec.decode(body, codec.ANY)
+    except codec.MALFORMED:
+        return body.decode(errors="replace")
+
+
+def read_failure(body: bytes, unanswered: bool = False) -> errors.ProviderError | None:
+    """The failure that a body or frame states under status 200, if it states one.
+
+    `unanswered` says that it holds no answer, so that any message in it is taken for the reason.
+    """
+    fields = parse_or_text(body)
+    if isinstance(fields, list) and len(fields) == 1:
+        fields = fields[0]
+    if not isinstance(fields, dict):
+        return None
+    for base in _dicts(fields.get("base_resp")):
+        if code := base.get("status_code"):
+            status = _STATUS_OF_MINIMAX_CODE.get(code) if isinstance(code, int) else None
+            return classify({"message": base.get("status_msg"), "type": str(code), "status_code": status})
+    stated = (
+        fields.get("error")
+        or fields.get("success") is False
+        or "error" in (fields.get("object"), fields.get("type"), fields.get("status"))
+        or (unanswered and any(fields.get(key) and isinstance(fields[key], str) for key in _MESSAGE_KEYS))
+    )
+    return classify(fields) if stated else None
+
+
+def read_finish(raw: str) -> FinishReason:
+    """For a finish reason that is not in its format's table. Raises if it names a failure."""
+    word = raw[:200].lower()
+    if _FINISH_BOTCHED.search(word):
+        message = f"the provider marked its own answer as {raw[:200]}"
+        raise errors.InvalidResponseError(message, code=errors.BAD_ANSWER)
+    if _FINISH_BLOCKED.search(word):
+        return "content_filter"
+    if _FINISH_LENGTH.search(word):
+        return "length"
+    if _FINISH_FAILED.search(word):
+        raise errors.UnavailableError(f"the provider failed while answering: {raw[:200]}", code=raw[:200])
+    return "other"
 
 
 def classify(
@@ -83,7 +172,14 @@ def classify(
     codes = _codes(fields, details, headers)
     lowered = [code.lower() for code in codes]
     status = status or _implied_status(fields, lowered)
-    kind = _kind(status, lowered, message[:2000].lower() + message[2000:][-2000:].lower())
+    text = message[:2000].lower() + message[2000:][-2000:].lower()
+    if _BOTCHED_CODES.intersection(lowered) or _BOTCHED.search(text):
+        return errors.InvalidResponseError(message, status=status, code=errors.BAD_ANSWER)
+    kind = _kind(status, lowered, text)
+    if kind is errors.AuthenticationError and any(
+        "flagged_input" in item for item in _dicts(fields.get("metadata"))
+    ):
+        kind = errors.BadRequestError
     delay = next((item["retryDelay"] for item in details if isinstance(item.get("retryDelay"), str)), None)
     wait = hints.retry_after(headers, delay)
     body_id = fields.get("request_id")
@@ -102,7 +198,7 @@ def _dicts(value: Any) -> list[dict[str, Any]]:
 
 
 def _message(fields: dict[str, Any]) -> str:
-    said = fields.get("message") or fields.get("Message") or fields.get("detail") or "no reason was given"
+    said = next(filter(None, map(fields.get, _MESSAGE_KEYS)), "no reason was given")
     try:
         message = said if isinstance(said, str) else codec.to_text(said)
     except RecursionError:
@@ -131,10 +227,14 @@ def _implied_status(fields: dict[str, Any], codes: list[str]) -> int | None:
 
 
 def _kind(status: int | None, codes: list[str], text: str) -> type[errors.ProviderError]:
+    if _OVER_RATE.search(text) and "per day" not in text:  # Groq's also links to its billing page.
+        return errors.ContextLengthError
     if status == 402 or any(map(_BILLING_CODES.fullmatch, codes)) or _BILLING.search(text):
         return errors.BillingError
     if "failed_precondition" in codes and "billing" in text:
         return errors.BillingError
+    if status not in (401, 429) and (any(map(_PROMPT_CODES.fullmatch, codes)) or _PROMPT.search(text)):
+        return errors.BadRequestError
     if status in (401, 403) or "api_key_invalid" in codes or (status == 400 and _BAD_KEY.search(text)):
         return errors.AuthenticationError
     if status == 429:

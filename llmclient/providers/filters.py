@@ -1,14 +1,15 @@
-"""What an answer's text passes through as it arrives: whole characters, stop sequences, partial values."""
+"""What an answer's text passes through as it arrives: whole characters, reasoning, stops, partial values."""
 
 import re
 import time
-from typing import Any
+from typing import Any, Literal
 
 from llmclient.core import codec
 from llmclient.core.events import PartialEvent
-from llmclient.core.output import WRAPPER_KEY
+from llmclient.core.output import WRAPPER_KEY, may_not_be_finite, not_finite
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_LONGEST_GAP = 100  # Blank text before an opening tag.
 _OPENING = re.compile(r"\s*(```[a-zA-Z]*\s*)?")
 
 
@@ -18,6 +19,92 @@ def whole_characters(text: str) -> tuple[str, str]:
         return text, ""
     held = text[-1] if "\ud800" <= text[-1] <= "\udbff" else ""
     return codec.mend(text.removesuffix(held)), held
+
+
+class Opening:
+    """Looks at how the text starts. `feed` and `flush` give the reasoning and answer that are now certain."""
+
+    done = False  # All further text is answer.
+
+    def feed(self, piece: str) -> tuple[str, str]:
+        raise NotImplementedError
+
+    def flush(self, cut: bool) -> tuple[str, str]:
+        """Give what was held back. `cut` says that a token limit ended the reply."""
+        raise NotImplementedError
+
+
+class Echo(Opening):
+    """Drops text that the caller already has, if the answer starts by repeating it."""
+
+    def __init__(self, echo: str) -> None:
+        self._echo = echo
+        self._held = ""
+
+    def feed(self, piece: str) -> tuple[str, str]:
+        self._held += piece
+        self.done = not self._echo.startswith(self._held)
+        return "", self._held.removeprefix(self._echo) if self.done else ""
+
+    def flush(self, cut: bool) -> tuple[str, str]:
+        return "", self._held.removeprefix(self._echo)
+
+
+class Thoughts(Opening):
+    """Parts from the answer the reasoning that a server left before it, in tags such as `<think>`.
+
+    With `opened`, the chat template may have written the opening tag itself. Text is then held until the
+    closing tag shows it to be reasoning, or the end of the reply shows it to be the answer.
+    """
+
+    _state: Literal["start", "inside", "unsure", "after"] = "start"
+    _tail = ""  # It may be the start of a tag.
+    _has_thought = False
+
+    def __init__(self, tag: str, opened: bool) -> None:
+        self._tag = tag
+        self._unsure: list[str] | None = [] if opened else None
+
+    def feed(self, piece: str) -> tuple[str, str]:
+        text, self._tail = self._tail + piece, ""
+        if self._state == "start":
+            start, opening = text.lstrip(), f"<{self._tag}>"
+            if start.startswith(opening):
+                self._state, text = "inside", start.removeprefix(opening)
+            elif opening.startswith(start) and len(text) < _LONGEST_GAP:
+                self._tail = text
+                return "", ""
+            elif self._unsure is None:
+                self.done = True
+                return "", text
+            else:
+                self._state = "unsure"
+        thought = ""
+        if self._state != "after":
+            thought, text = self._up_to_closing(text)
+        text = text.lstrip()
+        self.done = bool(text)
+        return thought, text
+
+    def flush(self, cut: bool) -> tuple[str, str]:
+        held = "".join(self._unsure or ()) + self._tail
+        is_thought = self._state == "inside" or (self._state == "unsure" and cut)
+        return (held, "") if is_thought else ("", held)
+
+    def _up_to_closing(self, text: str) -> tuple[str, str]:
+        closing = f"</{self._tag}>"
+        thought, found, rest = text.partition(closing)
+        if not found and (at := text.rfind("<")) >= 0 and closing.startswith(text[at:]):
+            thought, self._tail = text[:at], text[at:]
+        if self._state == "unsure" and self._unsure is not None:
+            self._unsure.append(thought)
+            thought = "".join(self._unsure) if found else ""
+        if found:
+            self._state, self._unsure = "after", None
+        if not self._has_thought:  # A model that was told not to think leaves blank lines between the tags.
+            thought = thought.lstrip()
+            self._has_thought = bool(thought)
+        return thought, rest
 
 
 class Stops:
@@ -80,6 +167,8 @@ class Partials:
                 text[opening.end() if opening else 0 :], allow_inf_nan=False, allow_partial="trailing-strings"
             )
         except ValueError:
+            value = None
+        if may_not_be_finite(text) and list(not_finite(value)):  # Such as 1e999.
             value = None
         if self._wrapped and isinstance(value, dict) and value.keys() <= {WRAPPER_KEY}:
             value = value.get(WRAPPER_KEY)

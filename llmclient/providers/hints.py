@@ -1,10 +1,13 @@
-"""What a reply's headers say: its id, and how long to wait."""
+"""What a reply's headers say: its id, its cost, and how long to wait."""
 
 import math
 import re
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from decimal import Decimal
+
+from llmclient.core.prices import dollars
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "mistral-correlation-id", "x-amzn-requestid")
 _RESETS = {
@@ -23,6 +26,12 @@ def request_id(headers: Mapping[str, str]) -> str | None:
         if value := headers.get(name):
             return value
     return None
+
+
+def cost(headers: Mapping[str, str]) -> Decimal | None:
+    """What a LiteLLM gateway billed. It says 0 when it has no price, and before a stream."""
+    said = headers.get("x-litellm-response-cost")
+    return (dollars(said) or None) if said else None
 
 
 def retry_after(headers: Mapping[str, str], from_body: str | None) -> float | None:

@@ -39,6 +39,7 @@ CHAT_FIELDS = {
     name: name for name in ("max_tokens", "temperature", "top_p", "stop", "seed", "parallel_tool_calls")
 }
 _OPENAI_HOME: Quirks = {"late_system": "native", "alternate": False, "schema": "native"}
+_NOT_STORED = {"store": False}  # Left out, the vendor may keep the conversation in its logs.
 # These only constrain tokens, so the model learns the schema from the prompt.
 _SELF_HOSTED: Quirks = {
     "dialect": "open",
@@ -72,7 +73,11 @@ OPENAI = Vendor(
 OPENAI_CHAT = msgspec.structs.replace(
     OPENAI,
     format="openai-chat",
-    home_quirks={**_OPENAI_HOME, "fields": {**CHAT_FIELDS, "max_tokens": "max_completion_tokens"}},
+    home_quirks={
+        **_OPENAI_HOME,
+        "fields": {**CHAT_FIELDS, "max_tokens": "max_completion_tokens"},
+        "body": _NOT_STORED,
+    },
 )
 
 _ROWS = (
@@ -91,6 +96,7 @@ _ROWS = (
         "https://generativelanguage.googleapis.com",
         ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         "GOOGLE_GEMINI_BASE_URL",
+        home_quirks={"body": _NOT_STORED},
         price_list="google",
     ),
     Vendor(
@@ -116,6 +122,7 @@ _ROWS = (
                 **{level: {"reasoning": {"effort": level}} for level in LEVELS},
             },
             "cache_marks": True,
+            "reasoning_details": True,
             "media_urls": "image/.+|application/pdf",
             "assistant_media": "image/.+",
         },
@@ -146,6 +153,8 @@ _ROWS = (
             "stream_body": {},  # It always reports usage, and refuses fields that it does not know.
             "call_id": "[a-zA-Z0-9]{9}",
             "max_temperature": 1.5,
+            "prefill": "marked",
+            "tool_schema_ids": False,
             "schema_with_tools": False,
             "names": False,
             "media": "image/.+|audio/(wav|mpeg)",
@@ -167,10 +176,22 @@ _ROWS = (
     ),
     _chat("fireworks", "https://api.fireworks.ai/inference/v1", {**_IMAGES_ONLY, "names": False}),
     _chat("cerebras", "https://api.cerebras.ai/v1", {**_IMAGES_ONLY, "schema_with_tools": False}),
-    _chat(
+    Vendor(  # Its Agent API, which is shaped like Responses and refuses fields that it does not know.
         "perplexity",
-        "https://api.perplexity.ai",
-        {**_IMAGES_ONLY, "tools": "no", "user_first": "always", "stream_body": {}},
+        "openai-responses",
+        "https://api.perplexity.ai/v1",
+        ("PERPLEXITY_API_KEY",),
+        "PERPLEXITY_BASE_URL",
+        quirks={
+            **_IMAGES_ONLY,
+            "fields": {"max_tokens": "max_output_tokens", "temperature": "temperature", "top_p": "top_p"},
+            "least_tokens": 16,
+            "reasoning": {level: {"reasoning": {"effort": level}} for level in LEVELS},
+            "replay": False,  # It refuses its own search results as input.
+            "media_urls": "image/.+",
+            "result_media": "",
+            "file_ids": False,
+        },
     ),
     _chat(
         "hermes",
@@ -183,6 +204,8 @@ _ROWS = (
             },
             # By the time that these arrive, the gateway's tools have run.
             "content_events": ("hermes.tool.progress", "hermes.ui.prompt"),
+            "runs_tools": True,
+            "may_cut_prompt": False,  # It reports the usage of its own prompts.
         },
         hosted=False,
     ),

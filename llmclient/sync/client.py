@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, Unpack, overload
 
-from llmclient.calls.health import Health
+from llmclient.calls.health import Health, Operation
 from llmclient.calls.lookup import EmbedOptions, ListOptions
 from llmclient.chain.options import Options
 from llmclient.chain.run import Run
@@ -170,9 +170,9 @@ class SyncLlmClient:
         """What each provider would be sent, with no I/O and with secrets masked."""
         return self._local().client.preview(prompt, output=output, stream=stream, **options)
 
-    def health(self, *, tenant: Tenant | None = None) -> list[Health]:
-        """What the breaker knows of each provider."""
-        return self._local().client.health(tenant=tenant)
+    def health(self, *, tenant: Tenant | None = None, operation: Operation = "generate") -> list[Health]:
+        """What the breaker knows of each provider, for one kind of call."""
+        return self._local().client.health(tenant=tenant, operation=operation)
 
     def override(self, providers: Providers) -> contextlib.AbstractContextManager[None]:
         """For tests: inside the block, every call uses this chain."""

@@ -79,7 +79,7 @@ def of_response(response: Response[Any]) -> Attributes:
     return _known(
         {
             "gen_ai.response.model": response.model,
-            "gen_ai.response.id": response.request_id,
+            "gen_ai.response.id": response.response_id,
             "gen_ai.response.finish_reasons": [response.finish_reason],
         }
     )

@@ -31,6 +31,10 @@ _QUIRKS: Quirks = {
     "result_media": ".+",
     "assistant_media": ".+",
     "file_ids": True,
+    "cache_marks": True,
+    "image_detail": True,
+    "plain_tool_schemas": False,
+    "think_tag": "",
 }
 
 

@@ -64,7 +64,12 @@ class AiohttpEngine:
                 except (Expired, ClientClosedError):
                     raise
                 except Exception as error:
-                    if reused and isinstance(error, Dropped | OSError) and not pool.closed:
+                    if (
+                        reused
+                        and request.repeatable
+                        and isinstance(error, Dropped | OSError)
+                        and not pool.closed
+                    ):
                         connection.abort()
                         continue
                     failure = _failure(error, pool, connected=True)

@@ -80,7 +80,7 @@ async def _send(
             name = type(error).__name__
             if closed():
                 failure: LlmError = ClientClosedError()
-            elif trace.reused and not fresh and name in _DROPPED:
+            elif trace.reused and request.repeatable and not fresh and name in _DROPPED:
                 fresh = True
                 continue
             elif name == "ConnectTimeout" or (name == "ReadTimeout" and trace.timeouts["read"]):

@@ -1,5 +1,6 @@
 """Framers turn a body's chunks into (event name, data) frames. An empty chunk ends the body."""
 
+import re
 from collections.abc import Iterable
 from typing import Protocol, TypeAlias
 
@@ -8,6 +9,7 @@ import msgspec
 from llmclient.wire.lines import MAX_FRAME, Lines, too_large
 
 Frame: TypeAlias = tuple[bytes, bytes]
+_BARE_ERROR = re.compile(rb'\{\s*"(error"|(type|object)"\s*:\s*"error")')
 
 
 class Framer(Protocol):
@@ -43,7 +45,10 @@ class JsonLines:
 
 
 class ServerSentEvents:
-    """Each event with data is a frame. Comments, ids and retry hints are skipped."""
+    """Each event with data is a frame. Comments, ids and retry hints are skipped.
+
+    Some servers report a failure in an `error:` line, or in bare JSON. That is a frame named `error`.
+    """
 
     __slots__ = ("_data", "_lines", "_more", "_name")
 
@@ -61,6 +66,10 @@ class ServerSentEvents:
                     field, _, value = line.partition(b":")
                     if field == b"event":
                         self._name = value.strip()
+                    elif field == b"error" and value.strip():
+                        frames.append((field, value))
+                    elif _BARE_ERROR.match(line):
+                        frames.append((b"error", line))
                     if field != b"data":
                         continue
                 if self._data is None:

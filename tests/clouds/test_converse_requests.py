@@ -52,7 +52,7 @@ def kinds(turn):
     return [next(iter(block)) for block in turn["content"]]
 
 
-@pytest.mark.parametrize("model", [CLAUDE, NOVA, "unknown"])
+@pytest.mark.parametrize("model", [NOVA, "unknown"])
 def test_nothing_that_was_not_set_is_sent(model):
     assert preview(model).body == {"messages": [{"role": "user", "content": [{"text": "Hi"}]}]}
 
@@ -66,15 +66,22 @@ def test_settings():
         "stopSequences": ["END"],
     }
     assert codes(found) == ["setting_clamped", "setting_dropped"]
-    assert "inferenceConfig" not in preview(CLAUDE, temperature=0.5).body
+    assert preview(CLAUDE, temperature=0.5).body["inferenceConfig"] == {"maxTokens": 64000}
     assert codes(preview("global.openai.gpt-6.2-sol", stop="END")) == ["stop_applied_locally"]
 
 
 @pytest.mark.parametrize(
     ("model", "fields", "limit"),
     [
-        (CLAUDE, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "medium"}}, 16384),
-        (OLDER, {"thinking": {"type": "enabled", "budget_tokens": 4096}}, 20480),
+        (
+            CLAUDE,
+            {
+                "thinking": {"type": "adaptive", "display": "summarized"},
+                "output_config": {"effort": "medium"},
+            },
+            64000,
+        ),
+        (OLDER, {"thinking": {"type": "enabled", "budget_tokens": 4096}}, 64000),
         (NOVA, {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": "medium"}}, None),
         ("openai.gpt-oss-120b-1:0", {"reasoning_effort": "medium"}, None),
         ("global.openai.gpt-6.2-sol", {"reasoning": {"effort": "medium"}}, None),

@@ -231,7 +231,7 @@ async def test_foundry(serve, env, stream, keyed):
     token = None if keyed else lambda: "entra-token"
     message(anthropic.AnthropicFoundry(azure_ad_token_provider=token), "claude-haiku-5-5", stream)
     ours = provider("foundry:claude-haiku-5-5", credentials=None if keyed else entra)
-    mine, theirs = await same(server, ours, stream)
+    mine, theirs = await same(server, ours, stream, defaults={"max_tokens": 16384})
     assert {"stream": False, **mine} == theirs
     assert keyed or entra.scopes == ("https://ai.azure.com/.default",)
 

@@ -64,4 +64,4 @@ async def test_a_growing_history_keeps_its_leading_bytes(serve, wire):
             late = [ChatMessage("system", "Now rhyme."), user("Again")]
             history += [response.message, *([results(response)] if response.tool_calls else late)]
     for earlier, later in zip(server.requests, server.requests[1:], strict=False):
-        assert later.body.startswith(earlier.body.removesuffix(b"]}"))
+        assert later.body.startswith(earlier.body.rpartition(b"]")[0])

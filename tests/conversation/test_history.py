@@ -196,7 +196,7 @@ async def test_a_refused_signature_is_left_out_for_that_call_only(serve):
 
 
 def test_a_provider_without_tools_is_passed_over_for_a_history_with_calls():
-    assert isinstance(preview(provider("perplexity:sonar"), [user("Hi"), *step("a")]).error, UnsupportedError)
+    assert isinstance(preview(provider("local:some/model"), [user("Hi"), *step("a")]).error, UnsupportedError)
 
 
 def test_a_name_that_openai_refuses_moves_into_the_text():

@@ -86,11 +86,11 @@ def test_each_formats_spelling(adapter, media, part):
         (Anthropic, user(Media("text/plain", "né".encode("utf-16")))),
         (Anthropic, ChatMessage("assistant", IMAGE)),
         (OpenAIChat, user(Media.from_url("https://example.com/a.pdf"))),
-        (OpenAIResponses, user(Media("image/heic", PNG))),
+        (OpenAIResponses, user(Media("image/heic", b"\0\0\0\x18ftypheic"))),
         (Ollama, user(PAPER)),
-        (provider("deepseek:deepseek-flash"), user(IMAGE)),
+        (provider("deepseek:deepseek-v4-pro"), user(IMAGE)),
         (provider("groq:any"), user(Media("application/pdf", file_id="file-1"))),
-        (provider("xai:grok-4.7"), user(Media("image/gif", PNG))),
+        (provider("xai:grok-4.7"), user(Media("image/gif", b"GIF89a"))),
     ],
 )
 def test_a_part_that_a_provider_cannot_take_is_never_dropped(adapter, message):

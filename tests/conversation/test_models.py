@@ -13,7 +13,7 @@ def each(vendor, models, *more):
 
 
 def adaptive(effort):
-    return {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
+    return {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": effort}}
 
 
 def effort(level):
@@ -29,14 +29,22 @@ def level(name):
 
 
 DISABLED = {"thinking": {"type": "disabled"}}
-BUDGET = {"thinking": {"type": "enabled", "budget_tokens": 16384}, "max_tokens": 32000}
+ROOM, NO_ROOM = {"max_tokens": 64000, "stream": True}, {"max_tokens": 16384}
+BUDGET = {"thinking": {"type": "enabled", "budget_tokens": 16384}} | ROOM
 LEVELS = [
     *each("anthropic", "claude-haiku-4-5 claude-opus-4-5 claude-sonnet-4-5-20250929", {}, BUDGET),
     *each(
-        "anthropic", "claude-sonnet-4-6 claude-opus-4-6 claude-opus-4-7 claude-opus-4-8", {}, adaptive("high")
+        "anthropic",
+        "claude-sonnet-4-6 claude-opus-4-6 claude-opus-4-7 claude-opus-4-8",
+        {},
+        adaptive("high") | ROOM,
     ),
-    *each("anthropic", "claude-opus-5 claude-sonnet-5 claude-haiku-5-5", DISABLED, adaptive("high")),
-    *each("anthropic", "claude-sonnet-5-5", {"thinking": {"type": "between_tools"}}, adaptive("high")),
+    *each(
+        "anthropic", "claude-opus-5 claude-sonnet-5 claude-haiku-5-5", DISABLED | NO_ROOM, adaptive("high")
+    ),
+    *each(
+        "anthropic", "claude-sonnet-5-5", {"thinking": {"type": "between_tools"}} | NO_ROOM, adaptive("high")
+    ),
     *each(
         "anthropic",
         "claude-opus-5-5 claude-opus-5-6 claude-sonnet-5-6 claude-fable-5 claude-fable-5-2 claude-mythos-5-2"
@@ -68,7 +76,8 @@ LEVELS = [
         thinking(thinkingBudget=0),
         thinking(thinkingBudget=16384, includeThoughts=True),
     ),
-    *each("ollama", "qwen3:4b qwen3.8", {"think": False}, {"think": True}),
+    *each("ollama", "qwen3:8b qwen3.8 qwen3:4b-instruct", {"think": False}, {"think": True}),
+    *each("ollama", "qwen3:4b deepseek-r1:8b", {"think": True}, {"think": True}),
     *each("ollama", "gpt-oss:20b", {"think": "low"}, {"think": "high"}),
     *each(
         "deepseek",

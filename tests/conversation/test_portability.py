@@ -147,7 +147,13 @@ class Conversation:
             for _ in range(steps):
                 stream = self.maybe(0.5)
                 response = await ask(
-                    client, self.history, stream, tools=[tide, wind], reasoning="low", cache=True
+                    client,
+                    self.history,
+                    stream,
+                    tools=[tide, wind],
+                    reasoning="low",
+                    cache=True,
+                    max_tokens=8000,
                 )
                 self.history.append(response.message)
                 if response.tool_calls:

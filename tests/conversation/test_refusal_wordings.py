@@ -54,7 +54,7 @@ async def test_a_refused_schema_goes_in_the_prompt_for_that_call_alone(serve, wi
             GEMINI,
             {"reasoning": "off"},
             "Budget 0 is invalid. This model only works in thinking mode.",
-            "think",
+            "MINIMAL",
         ),
         (GEMINI, {"output": SCHEMA}, "JSON mode is not enabled for this model", "MimeType"),
         (

@@ -133,7 +133,7 @@ async def test_a_refused_summary_does_not_cost_the_reasoning(serve):
         ("The temperature in Oban is a secret.", 1),
         ("Invalid schema for response_format 'output': 'temperature' is not permitted.", 2),
         ("Invalid schema for function 'tide': 'temperature' is not permitted.", 1),
-        ("temperature, top_p, reasoning and response_format are not supported", 5),
+        ("temperature, top_p, reasoning and response_format are not supported", 6),
         ("max_tokens: 99999 > 64000", 2),
     ],
 )

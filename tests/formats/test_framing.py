@@ -22,7 +22,8 @@ async def events_of(wire, chunks):
 @pytest.mark.parametrize("wire", FORMATS, ids=repr)
 @settings(max_examples=60)
 @given(
-    pieces=st.lists(TEXTS, min_size=1, max_size=4),
+    # Blank text at the start is held, since a tag for reasoning may follow it.
+    pieces=st.lists(TEXTS, min_size=1, max_size=4).filter(lambda pieces: pieces[0].strip()),
     ending=st.sampled_from([b"\n", b"\r\n", b"\r"]),
     start=st.sampled_from([b"", b"\xef\xbb\xbf", b"\r\n \n"]),
     sizes=st.lists(st.integers(1, 150), min_size=1, max_size=9),

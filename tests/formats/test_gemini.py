@@ -21,7 +21,8 @@ def finished(raw):
         ("MAX_TOKENS", "length"),
         ("SAFETY", "content_filter"),
         ("IMAGE_SAFETY", "content_filter"),
-        ("LANGUAGE", "other"),
+        ("LANGUAGE", "content_filter"),
+        ("OTHER", "other"),
     ],
 )
 async def test_finish_reasons(raw, reason):

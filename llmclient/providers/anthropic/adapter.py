@@ -1,8 +1,9 @@
 """Requests in Anthropic's Messages format."""
 
+import math
 from typing import Any, ClassVar
 
-from llmclient.core.media import Media
+from llmclient.core.media import Cache, Media
 from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, ToolResult
 from llmclient.providers.anthropic.decoder import AnthropicDecoder
 from llmclient.providers.base import BearerToken, Provider
@@ -12,10 +13,8 @@ from llmclient.providers.request import Request
 from llmclient.providers.shared.history import unsupported
 from llmclient.providers.vendors import VENDORS
 
-DEFAULT_MAX_TOKENS = 16_384  # The field is required. Every current model allows this many, thinking aside.
 _LEAST_BUDGET = 1024
 _MOST_MARKS = 4
-_MARK = {"type": "ephemeral"}
 _MEDIA = f"{WEB_IMAGES}|application/pdf"
 _CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 
@@ -38,6 +37,14 @@ class Anthropic(Provider):
             "parallel_tool_calls": "parallel_tool_calls",
         },
         "max_temperature": 1,
+        "blank_stops": False,
+        # The field is required. These suit any model that a deployment's name may hide.
+        "default_tokens": 16_384,
+        "default_reasoning_tokens": 32_000,
+        "stream_above": 21_333,  # Anthropic wants a stream for what may take over ten minutes.
+        "prefill": "trimmed",
+        "cache_marks": True,
+        "plain_argument_names": True,
         "stream_body": {"stream": True},
         "reasoning": {"off": {"thinking": {"type": "disabled"}}, **ADAPTIVE},
         "binds_prefix": True,
@@ -61,35 +68,48 @@ class Anthropic(Provider):
         return AnthropicDecoder(request)
 
     def body(self, request: Request) -> dict[str, Any]:
-        body = {"model": self.model, "max_tokens": DEFAULT_MAX_TOKENS, **self.start_body(request)}
+        body = {"model": self.model, **self.start_body(request)}
         if "budget_tokens" in body.get("thinking", ()):
             fit_budget(request, body)
         if request.schema is not None:
             wanted = {"type": "json_schema", "schema": request.schema}
             body["output_config"] = {**body.get("output_config", {}), "format": wanted}
-        if request.cache:
-            body["cache_control"] = _MARK  # Marks the last block without changing the history's bytes.
         marked: list[dict[str, Any]] = []
         if request.tools:
-            _add_tools(request, body)
-            if request.cache and not request.preamble:
-                _mark(body["tools"][-1], marked)
+            _add_tools(request, body, marked)
         if request.preamble:
             body["system"] = _system(request, marked)
         body["messages"] = _turns(request.messages, marked)
-        for block in marked[: request.cache - _MOST_MARKS]:
-            del block["cache_control"]
-            request.note("cache_mark_dropped", f"an early cache mark was left out: {_MOST_MARKS} are allowed")
+        if request.cache:
+            _mark(body, request.cache, marked)  # Marks the last block without changing the history's bytes.
+        if marked:
+            for block in marked[:-_MOST_MARKS]:
+                del block["cache_control"]
+                request.note(
+                    "cache_mark_dropped", f"an early cache mark was left out: {_MOST_MARKS} are allowed"
+                )
+            put_long_marks_first(request, [block["cache_control"] for block in marked[-_MOST_MARKS:]])
         return body
 
 
+def cache_control(cache: Cache, kind: str = "ephemeral") -> dict[str, Any]:
+    return {"type": kind} if cache is True else {"type": kind, "ttl": cache}
+
+
+def put_long_marks_first(request: Request, marks: list[dict[str, Any]]) -> None:
+    """Claude refuses a one-hour mark after a shorter one. All before it is billed for the hour anyway."""
+    last_long = max((at for at, mark in enumerate(marks) if mark.get("ttl") == "1h"), default=0)
+    for mark in marks[:last_long]:
+        if mark.get("ttl") != "1h":
+            mark["ttl"] = "1h"
+            request.note_once("cache_mark_lengthened", "a cache mark before a one-hour mark was made as long")
+
+
 def fit_budget(request: Request, body: dict[str, Any]) -> None:
-    budget, limit = body["thinking"]["budget_tokens"], request.settings.get("max_tokens")
+    budget, limit = body["thinking"]["budget_tokens"], request.settings.get("max_tokens", math.inf)
     if not _tool_loop_has_thinking(request.messages):
         del body["thinking"]
         request.note("setting_dropped", "reasoning was left out: it cannot start inside a tool loop")
-    elif limit is None:
-        body["max_tokens"] = min(DEFAULT_MAX_TOKENS + budget, 32_000)
     elif limit <= _LEAST_BUDGET:
         del body["thinking"]
         request.note("setting_dropped", f"reasoning was left out: it needs max_tokens over {_LEAST_BUDGET}")
@@ -111,8 +131,11 @@ def _tool_loop_has_thinking(messages: list[ChatMessage]) -> bool:
     return first is None or isinstance(first.parts[0], Reasoning)
 
 
-def _add_tools(request: Request, body: dict[str, Any]) -> None:
+def _add_tools(request: Request, body: dict[str, Any], marked: list[dict[str, Any]]) -> None:
     body["tools"] = [{**tool.summary(), "input_schema": tool.parameters} for tool in request.tools]
+    for tool, block in zip(request.tools, body["tools"], strict=True):
+        if cache := tool.cache or (tool is request.tools[-1] and not request.preamble and request.cache):
+            _mark(block, cache, marked)
     choice = request.tool_choice or "auto"
     wanted: dict[str, Any] = (
         {"type": _CHOICES[choice]} if choice in _CHOICES else {"type": "tool", "name": choice}
@@ -128,7 +151,7 @@ def _system(request: Request, marked: list[dict[str, Any]]) -> str | list[dict[s
         return request.system
     blocks = [_block(part, marked) for part in request.preamble]
     if request.cache and "cache_control" not in blocks[-1]:
-        _mark(blocks[-1], marked)
+        _mark(blocks[-1], request.cache, marked)
     return blocks
 
 
@@ -171,7 +194,7 @@ def _block(part: Part, marked: list[dict[str, Any]]) -> dict[str, Any]:
             data = part.replay.data
             return data if "type" in data else {"type": "thinking", "thinking": part.text, **data}
     if part.cache:
-        _mark(block, marked)
+        _mark(block, part.cache, marked)
     return block
 
 
@@ -186,6 +209,6 @@ def _source(media: Media) -> dict[str, Any]:
     return {"type": "base64", "media_type": media.media_type, "data": media.data}
 
 
-def _mark(block: dict[str, Any], marked: list[dict[str, Any]]) -> None:
-    block["cache_control"] = _MARK
+def _mark(block: dict[str, Any], cache: Cache, marked: list[dict[str, Any]]) -> None:
+    block["cache_control"] = cache_control(cache)
     marked.append(block)

@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 
 from llmclient.core import codec
-from llmclient.core.errors import BAD_ANSWER
 from llmclient.core.messages import Reasoning
+from llmclient.core.prices import dollars
 from llmclient.core.response import FinishReason, Usage, add_counts
 from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.draft import Slot
-from llmclient.providers.failures import classify
+from llmclient.providers.failures import classify, read_finish
 from llmclient.providers.request import Request
 
 STOP_REASONS: dict[str | None, FinishReason] = {
@@ -32,6 +32,10 @@ class _OutputDetails(msgspec.Struct):
     thinking_tokens: int | None = None
 
 
+class _Writes(msgspec.Struct):
+    ephemeral_1h_input_tokens: int | None = None
+
+
 class _Usage(msgspec.Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -39,6 +43,9 @@ class _Usage(msgspec.Struct):
     cache_creation_input_tokens: int | None = None
     output_tokens_details: _OutputDetails | None = None
     iterations: "list[_Usage] | None" = None
+    cache_creation: _Writes | None = None
+    cost: Any = None  # From OpenRouter.
+    is_byok: Any = None
 
 
 class _StopDetails(msgspec.Struct):
@@ -63,6 +70,7 @@ class _Event(msgspec.Struct, gc=False):
     content_block: dict[str, Any] | None = None
     message: "_Event | str | None" = None
     error: Any = None
+    id: Any = None
     model: str | None = None
     content: list[dict[str, Any]] | None = None
     stop_reason: str | None = None
@@ -120,6 +128,7 @@ class AnthropicDecoder(Decoder):
 
     def _on_message(self, message: _Event) -> None:
         self.draft.model = message.model
+        self.draft.response_id = message.id if isinstance(message.id, str) else None
         self._stop = message
         self._count(message.usage)
         for index, block in enumerate(message.content or ()):
@@ -184,19 +193,22 @@ class AnthropicDecoder(Decoder):
             summed = sum(map(_read_usage, usage.iterations), Usage())
             total = msgspec.structs.replace(summed, reasoning_tokens=total.reasoning_tokens)
         self.draft.usage = total
+        if usage.cache_creation is not None:
+            self.draft.hour_write_tokens = usage.cache_creation.ephemeral_1h_input_tokens or 0
+        if usage.cost is not None and not usage.is_byok:
+            self.draft.cost = dollars(usage.cost)
 
     def _finish(self) -> None:
         draft, stop = self.draft, self._stop
         raw = stop.stop_reason if stop else None
+        reason = STOP_REASONS.get(raw) or read_finish(raw or "")
         for index in list(self._blocks):
             self._end_block(index)
-        if raw == "schema_enforcement_failed":
-            raise malformed(f"the provider marked its own answer as {raw}", BAD_ANSWER)
         if raw is None and draft.is_empty:
             raise malformed("the reply holds no answer", "no_answer")
         if raw == "refusal" and stop and stop.stop_details and not draft.message().text:
             draft.text(stop.stop_details.explanation or "")
-        draft.finish(STOP_REASONS.get(raw, "other"), raw)
+        draft.finish(reason, raw)
 
 
 def _read_usage(usage: _Usage) -> Usage:

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 from urllib.parse import quote
 
 from llmclient.core import codec
+from llmclient.core.messages import longest_mark
 from llmclient.core.settings import merge
-from llmclient.providers.anthropic.adapter import DEFAULT_MAX_TOKENS, fit_budget
+from llmclient.providers.anthropic.adapter import fit_budget
 from llmclient.providers.base import Provider
 from llmclient.providers.bedrock.content import MEDIA, Content
 from llmclient.providers.bedrock.decoder import ConverseDecoder
@@ -35,6 +36,9 @@ class Converse(Provider):
             "stop": "inferenceConfig.stopSequences",
         },
         "max_temperature": 1,
+        "blank_stops": False,
+        "cache_marks": True,  # `cache_points` says where each model takes them.
+        "may_cut_prompt": False,
         "binds_prefix": True,
         "tools": "yes",
         "call_id": "[a-zA-Z0-9_-]{1,64}",  # Converse also takes "." and ":", but Claude behind it does not.
@@ -69,14 +73,9 @@ class Converse(Provider):
 
 
 def _take_reasoning(request: Request, effort: str, body: dict[str, Any]) -> dict[str, Any]:
-    fields = {name: body.pop(name) for name in request.quirks["reasoning"][effort]}
-    thinking = fields.get("thinking", {})
-    if "budget_tokens" in thinking:
+    fields = {name: body.pop(name) for name in request.quirks["reasoning"][effort] if name in body}
+    if "budget_tokens" in fields.get("thinking", ()):
         fit_budget(request, fields)
-    elif thinking.get("type") == "adaptive" and "max_tokens" not in request.settings:
-        fields["max_tokens"] = DEFAULT_MAX_TOKENS
-    if limit := fields.pop("max_tokens", None):  # Bedrock's own 4,096 would leave no room for the answer.
-        body["inferenceConfig"] = {**body.get("inferenceConfig", {}), "maxTokens": limit}
     return fields
 
 
@@ -112,6 +111,8 @@ def _tool_config(request: Request, tools: list[dict[str, Any]], content: Content
         request.note("setting_dropped", "tool_choice='none' was left out, and is only checked here")
     elif choice not in (None, "auto", "none"):
         config["toolChoice"] = {"any": {}} if choice == "required" else {"tool": {"name": choice}}
-    if request.cache and not request.preamble and "tools" in request.quirks["cache_points"]:
-        content.mark(tools, "tools")
+    # A point in the middle of the tools would cache less, so the tools' marks go after the last.
+    is_last_fixed = not request.preamble and "tools" in request.quirks["cache_points"]
+    if cache := longest_mark([is_last_fixed and request.cache, *[tool.cache for tool in request.tools]]):
+        content.mark(tools, cache, "tools")
     return config

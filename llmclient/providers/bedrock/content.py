@@ -3,8 +3,9 @@
 import re
 from typing import Any, TypeAlias
 
-from llmclient.core.media import Media
+from llmclient.core.media import Cache, Media
 from llmclient.core.messages import Part, Reasoning, Text, ToolCall, ToolResult
+from llmclient.providers.anthropic.adapter import cache_control, put_long_marks_first
 from llmclient.providers.request import Request
 from llmclient.providers.shared.history import unsupported
 
@@ -31,7 +32,6 @@ MEDIA = {
     "text/html": ("document", "html"),
     "text/markdown": ("document", "md"),
 }
-_POINT = {"cachePoint": {"type": "default"}}
 _MOST_POINTS = 4
 
 
@@ -41,18 +41,18 @@ class Content:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._documents = 0
-        self._marks: list[tuple[list[Block], int, str | None]] = []
+        self._marks: list[tuple[list[Block], int, Cache, str | None]] = []
 
-    def mark(self, blocks: list[Block], kind: str | None = None) -> None:
+    def mark(self, blocks: list[Block], cache: Cache, kind: str | None = None) -> None:
         """Ask for a cache point after these blocks as they are now. `kind` is given outside the turns."""
-        self._marks.append((blocks, len(blocks), kind))
+        self._marks.append((blocks, len(blocks), cache, kind))
 
     def system(self) -> list[Block]:
         request, blocks = self._request, []
         for part in request.preamble:
             blocks.append({"text": part.text})
-            if part.cache or (request.cache and len(blocks) == len(request.preamble)):
-                self.mark(blocks, "system")
+            if cache := part.cache or (len(blocks) == len(request.preamble) and request.cache):
+                self.mark(blocks, cache, "system")
         return blocks
 
     def turns(self) -> list[Block]:
@@ -69,7 +69,7 @@ class Content:
                 turns.append({"role": "user" if role == "tool" else role, "content": blocks})
             previous = role
         if self._request.cache:
-            self.mark(turns[-1]["content"])
+            self.mark(turns[-1]["content"], self._request.cache)
         return turns
 
     def place_cache_points(self) -> None:
@@ -80,27 +80,32 @@ class Content:
         allowed = request.quirks["cache_points"]
         if not allowed:
             return request.note("setting_dropped", "caching was left out: this model takes no cache points")
-        places: dict[tuple[int, int], list[Block]] = {}
+        places: dict[tuple[int, int], tuple[list[Block], Cache]] = {}
         latest: list[Block] = []
         searched = 0
-        for blocks, end, kind in self._marks:
+        for blocks, end, cache, kind in self._marks:
             if blocks is not latest:
                 latest, searched = blocks, 0
             fitting = (n for n in range(end, searched, -1) if (kind or _kind(blocks[n - 1])) in allowed)
             if at := next(fitting, 0):
-                places[id(blocks), at] = blocks
+                places[id(blocks), at] = blocks, cache
             if at and at < end:
                 request.note("cache_mark_moved", "a cache mark was moved back to a part that it may follow")
             elif not at and end > searched:
                 request.note("cache_mark_dropped", "a cache mark was left out: this model takes none there")
             searched = end
-        for count, ((_, at), blocks) in enumerate(reversed(places.items())):
-            if count < _MOST_POINTS:
-                blocks.insert(at, _POINT)
-            else:
+        points: list[Block] = []
+        for count, ((_, at), (blocks, cache)) in enumerate(reversed(places.items())):
+            if count >= _MOST_POINTS:
                 request.note(
                     "cache_mark_dropped", f"an early cache mark was left out: {_MOST_POINTS} are allowed"
                 )
+                continue
+            if cache == "1h" and not request.quirks["cache_ttl"]:
+                request.note_once("setting_dropped", "a cache mark's ttl was left out: this model takes none")
+            points.insert(0, cache_control(cache if request.quirks["cache_ttl"] else True, "default"))
+            blocks.insert(at, {"cachePoint": points[0]})
+        put_long_marks_first(request, points)
 
     def _add(self, blocks: list[Block], parts: tuple[Part, ...], after_results: bool) -> list[Block]:
         request = self._request
@@ -119,8 +124,8 @@ class Content:
             else:
                 blocks.append(block)
                 has_document, has_text = has_document or kind == "document", has_text or kind == "text"
-            if getattr(part, "cache", False):
-                self.mark(blocks)
+            if cache := getattr(part, "cache", False):
+                self.mark(blocks, cache)
         if has_document and not has_text:
             request.note("text_added", "a document was given a line of text, without which it is refused")
             blocks.append({"text": "(Attached.)"})

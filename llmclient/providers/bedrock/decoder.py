@@ -12,7 +12,7 @@ from llmclient.core.response import FinishReason, Usage, add_counts
 from llmclient.providers.anthropic.decoder import STOP_REASONS as ANTHROPIC_STOP_REASONS
 from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.draft import Slot
-from llmclient.providers.failures import classify
+from llmclient.providers.failures import classify, read_finish
 from llmclient.providers.request import Request
 from llmclient.wire.event_stream import FAILURE, EventStream
 from llmclient.wire.framing import Framer, WholeBody
@@ -25,11 +25,17 @@ STOP_REASONS: dict[str | None, FinishReason] = {
 _EVENTS = {b"contentBlockStart", b"contentBlockDelta", b"contentBlockStop", b"messageStop", b"metadata"}
 
 
+class _Writes(msgspec.Struct, rename="camel"):
+    ttl: str | None = None
+    input_tokens: int = 0
+
+
 class _Usage(msgspec.Struct, rename="camel"):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_write_input_tokens: int | None = None
+    cache_details: list[_Writes] | None = None
 
 
 class _Delta(msgspec.Struct, rename="camel", gc=False):
@@ -95,9 +101,6 @@ class ConverseDecoder(Decoder):
     def on_body(self, data: bytes) -> None:
         reply = codec.decode(data, _EVENT)
         if reply.output is None and reply.stop_reason is None:
-            fields = codec.decode(data, codec.OBJECT)
-            if fields.keys() & {"message", "Message", "error"}:
-                raise classify(fields)
             return
         self._on_metadata(reply)
         message = (reply.output or {}).get("message") or {}
@@ -109,19 +112,20 @@ class ConverseDecoder(Decoder):
         if self._stop is None:
             return
         raw = self._stop.stop_reason
-        if raw in ("malformed_model_output", "malformed_tool_use"):
-            raise malformed(f"the provider marked its own answer as {raw}", BAD_ANSWER)
+        reason = STOP_REASONS.get(raw) or read_finish(raw or "")
         for index in list(self._blocks):
             self._end_block(index)
         if raw is None and self.draft.is_empty:
             raise malformed("the reply holds no answer", "no_answer")
-        self.draft.finish(STOP_REASONS.get(raw, "other"), raw)
+        self.draft.finish(reason, raw)
 
     def _on_metadata(self, event: _Event) -> None:
         if (usage := event.usage) is not None:
             read, written = usage.cache_read_input_tokens, usage.cache_write_input_tokens
             total = add_counts(usage.input_tokens, read, written)
             self.draft.usage = Usage(total, usage.output_tokens, read, written)
+            if details := usage.cache_details:
+                self.draft.hour_write_tokens = sum(item.input_tokens for item in details if item.ttl == "1h")
         if routed := ((event.trace or {}).get("promptRouter") or {}).get("invokedModelId"):
             self.draft.model = routed.rpartition("/")[2]
 

@@ -39,6 +39,7 @@ class Gemini(Provider):
             "seed": "generationConfig.seed",
         },
         "max_stops": 5,
+        "may_cut_prompt": False,
         "reasoning": {
             "off": gemini_thinking(thinkingLevel="MINIMAL"),
             **{level: gemini_thinking(thinkingLevel=level.upper(), includeThoughts=True) for level in LEVELS},

@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 
 from llmclient.core import codec
-from llmclient.core.errors import BAD_ANSWER, InvalidRequestError
+from llmclient.core.errors import InvalidRequestError
 from llmclient.core.media import Media
 from llmclient.core.messages import Reasoning, Text
 from llmclient.core.response import FinishReason, Usage, add_counts
-from llmclient.providers.decoder import Decoder, malformed, reader
-from llmclient.providers.failures import classify
+from llmclient.providers.decoder import Decoder, reader
+from llmclient.providers.failures import classify, read_finish
 
 _BLOCKED = "SAFETY RECITATION BLOCKLIST PROHIBITED_CONTENT SPII MODEL_ARMOR ESCALATION PUP_LIMITED_DISABLED"
 FINISH_REASONS: dict[str, FinishReason] = {
@@ -20,7 +20,6 @@ FINISH_REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(_BLOCKED.split(), "content_filter"),
 }
 OF_NEXT_MEDIA = "of_next_media"
-_MALFORMED = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE")
 
 
 class _Content(msgspec.Struct, gc=False):
@@ -84,7 +83,7 @@ class GeminiDecoder(Decoder):
         if frame.error:
             raise classify({"error": frame.error})
         draft.model = frame.model_version or draft.model
-        draft.request_id = frame.response_id or draft.request_id
+        draft.request_id = draft.response_id = frame.response_id or draft.response_id
         if (usage := frame.usage_metadata) is not None and usage != self._usage:
             self._count(usage)
         if frame.prompt_feedback and (blocked := frame.prompt_feedback.block_reason):
@@ -93,14 +92,10 @@ class GeminiDecoder(Decoder):
             if candidate.index:
                 continue
             raw = candidate.finish_reason
-            if raw in _MALFORMED:
-                raise malformed(f"the provider marked its own answer as {raw}", BAD_ANSWER)
+            if raw and raw != "FINISH_REASON_UNSPECIFIED":  # First, so that a botched call is not given out.
+                blocked_image: FinishReason | None = "content_filter" if "IMAGE_" in raw else None
+                self._finish = (FINISH_REASONS.get(raw, blocked_image) or read_finish(raw), raw)
             self._on_parts((candidate.content and candidate.content.parts) or [])
-            if raw and raw != "FINISH_REASON_UNSPECIFIED":
-                self._finish = (
-                    FINISH_REASONS.get(raw, "content_filter" if "IMAGE_" in raw else "other"),
-                    raw,
-                )
 
     def _count(self, usage: _Usage) -> None:
         self._usage = usage

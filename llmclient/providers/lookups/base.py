@@ -1,16 +1,17 @@
 """What the lookups share: a request that asks for no answer text, and a reply that is one JSON body."""
 
+import re
 from collections.abc import Callable
 
-from llmclient.core import codec
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder
 from llmclient.providers.draft import Draft
-from llmclient.providers.failures import classify
+from llmclient.providers.failures import read_failure
 from llmclient.providers.request import Request
 from llmclient.wire.framing import Framer, WholeBody
 
 _LONGEST_ERROR = 65_536
+_MAY_BE_FAILURE = re.compile(rb'"(error|base_resp|success)"')  # Gateways send errors under status 200.
 
 
 def is_chat_only(provider: Provider) -> bool:
@@ -20,6 +21,8 @@ def is_chat_only(provider: Provider) -> bool:
 
 class Lookup(Request):
     """Its messages are only the text that is paid for."""
+
+    is_one_prompt = False
 
 
 class LookupDecoder(Decoder):
@@ -33,9 +36,13 @@ class LookupDecoder(Decoder):
         return WholeBody()
 
     def on_body(self, data: bytes) -> None:
-        if len(data) < _LONGEST_ERROR and b'"error"' in data:  # Gateways send errors under status 200.
-            body = codec.decode(data, codec.ANY)
-            if isinstance(body, dict) and body.get("error"):
-                raise classify(body)
-        self._read(data, self.draft)
+        is_short = len(data) < _LONGEST_ERROR
+        if is_short and _MAY_BE_FAILURE.search(data) and (failure := read_failure(data)):
+            raise failure
+        try:
+            self._read(data, self.draft)
+        except LookupError:
+            if is_short and (failure := read_failure(data, unanswered=True)):
+                raise failure from None
+            raise
         self.draft.finish("stop", None)

@@ -37,7 +37,9 @@ def _anthropic(provider: Anthropic) -> Counter | None:
 
 
 @counter.register
-def _responses(provider: OpenAIResponses) -> Counter:
+def _responses(provider: OpenAIResponses) -> Counter | None:
+    if provider.vendor.name == "perplexity":
+        return None
     fields = "model input instructions tools tool_choice parallel_tool_calls reasoning text"
     return Counter("/responses/input_tokens", _only(fields), "input_tokens")
 
@@ -49,6 +51,7 @@ def _gemini(provider: Gemini) -> Counter | None:
     resource = provider.resource()
 
     def body(chat: dict[str, Any]) -> dict[str, Any]:
+        chat.pop("store", None)
         # Only the longer form takes system text and tools.
         return (
             chat if chat.keys() == {"contents"} else {"generateContentRequest": {"model": resource, **chat}}

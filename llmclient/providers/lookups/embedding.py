@@ -127,7 +127,10 @@ class OpenAIEmbedder(Embedder):
 
 @embedder.register
 def _openai(provider: OpenAIChat | OpenAIResponses) -> Embedder | None:
-    return None if is_chat_only(provider) else OpenAIEmbedder(provider)
+    # Perplexity packs its vectors as 8-bit integers, which would be misread as floats.
+    return (
+        None if is_chat_only(provider) or provider.vendor.name == "perplexity" else OpenAIEmbedder(provider)
+    )
 
 
 class _Values(msgspec.Struct):

@@ -27,6 +27,7 @@ class Ollama(Provider):
         },
         # Left alone, Ollama drops what does not fit and says nothing.
         "body": {"truncate": False, "shift": False},
+        "may_cut_prompt": False,
         "reasoning": {"off": {"think": False}, **{level: {"think": True} for level in LEVELS}},
         "tools": "yes",
         "tool_choice": "no",

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from llmclient.core.media import Media
+from llmclient.core.media import Cache, Media
 from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolResult, paragraphs
 from llmclient.core.openai_shape import write_call, write_part
+from llmclient.providers.anthropic.adapter import cache_control, put_long_marks_first
 from llmclient.providers.base import Provider
 from llmclient.providers.gemini.adapter import NO_SIGNATURE, note_placeholder
 from llmclient.providers.openai_chat.decoder import ChatDecoder
@@ -13,7 +14,6 @@ from llmclient.providers.quirks import LEVELS, WEB_IMAGES, Quirks
 from llmclient.providers.request import Request
 from llmclient.providers.vendors import CHAT_FIELDS, OPENAI_CHAT
 
-_MARK = {"cache_control": {"type": "ephemeral"}}
 _STRICT = {"strict": True}
 _GOOGLE = "generativelanguage.googleapis.com"
 
@@ -38,6 +38,7 @@ class OpenAIChat(Provider):
         "media": f"{WEB_IMAGES}|application/pdf|audio/(wav|mpeg)",
         "media_urls": WEB_IMAGES,
         "file_ids": True,
+        "image_detail": True,
     }
 
     def path(self, request: Request) -> str:
@@ -61,9 +62,13 @@ class OpenAIChat(Provider):
                 body["response_format"] = {"type": "json_schema", "json_schema": wanted}
             elif request.quirks["schema"] == "json_object":
                 body["response_format"] = {"type": "json_object"}
-        if request.cache and request.quirks["cache_marks"]:
-            body.update(_MARK)
+        if request.cache:
+            body.update(_mark(request, request.cache))
         body["messages"] = _turns(request)
+        if request.quirks["cache_marks"]:
+            _order_marks(request, body)
+        if request.quirks["prefill"] == "marked" and request.messages[-1].role == "assistant":
+            body["messages"][-1]["prefix"] = True
         if self.endpoint.host == _GOOGLE:
             _sign_for_google(request, body["messages"])
         return body
@@ -74,9 +79,20 @@ def function_tools(request: Request) -> list[dict[str, Any]]:
         {
             "type": "function",
             "function": {**tool.summary(), "parameters": tool.parameters, **(_STRICT if tool.strict else {})},
+            **_mark(request, tool.cache),
         }
         for tool in request.tools
     ]
+
+
+def _mark(request: Request, cache: Cache) -> dict[str, Any]:
+    return {"cache_control": cache_control(cache)} if cache and request.quirks["cache_marks"] else {}
+
+
+def _order_marks(request: Request, body: dict[str, Any]) -> None:
+    parts = [part for turn in body["messages"] if type(turn["content"]) is list for part in turn["content"]]
+    blocks = (*body.get("tools", ()), *parts, body)
+    put_long_marks_first(request, [block["cache_control"] for block in blocks if "cache_control" in block])
 
 
 def _turns(request: Request) -> list[dict[str, Any]]:
@@ -110,11 +126,7 @@ def _content(request: Request, parts: Sequence[Part]) -> str | list[dict[str, An
     marks = request.quirks["cache_marks"]
     if all([isinstance(part, Text) and not (marks and part.cache) for part in parts]):
         return paragraphs(parts)
-    return [
-        write_part(part) | (_MARK if marks and part.cache else {})
-        for part in parts
-        if isinstance(part, Text | Media)
-    ]
+    return [write_part(part) | _mark(request, part.cache) for part in parts if isinstance(part, Text | Media)]
 
 
 def _result(request: Request, result: ToolResult) -> dict[str, Any]:
@@ -139,6 +151,9 @@ def _assistant(request: Request, message: ChatMessage) -> dict[str, Any]:
             if "chunk" in data:
                 thought = {"type": "thinking", "thinking": [write_part(Text(part.text))], **data["chunk"]}
                 turn["content"] = [thought, *([write_part(Text(message.text))] if message.text else [])]
+            elif block := data.get("thinking_block"):
+                written = block if "type" in block else {"type": "thinking", "thinking": part.text, **block}
+                turn.setdefault("thinking_blocks", []).append(written)
             elif "field" not in data:
                 turn.update(data)
             elif calls:

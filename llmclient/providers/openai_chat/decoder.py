@@ -5,13 +5,13 @@ from typing import Any
 import msgspec
 
 from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError, UnavailableError
+from llmclient.core.errors import InvalidRequestError
 from llmclient.core.media import Media
 from llmclient.core.messages import Reasoning
 from llmclient.core.response import FinishReason
 from llmclient.providers.decoder import KEEPALIVE, Decoder, malformed, reader
 from llmclient.providers.draft import Slot
-from llmclient.providers.failures import classify
+from llmclient.providers.failures import classify, read_failure, read_finish
 from llmclient.providers.openai_chat.usage import OpenAIUsage
 from llmclient.providers.request import Request
 
@@ -19,6 +19,7 @@ FINISH_REASONS: dict[str | None, FinishReason] = {
     None: "stop",
     "stop": "stop",
     "eos": "stop",
+    "eos_token": "stop",
     "end_turn": "stop",
     "tool_calls": "tool_calls",
     "function_call": "tool_calls",
@@ -26,7 +27,6 @@ FINISH_REASONS: dict[str | None, FinishReason] = {
     "model_length": "length",
     "content_filter": "content_filter",
 }
-_FAILED = ("error", "insufficient_system_resource", "abort")
 _CHUNK_EVENTS = (b"message", b"chunk", b"chat.completion.chunk", b"data", b"done")
 _DETAIL_TEXTS = ("text", "summary")
 
@@ -77,6 +77,7 @@ class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
+    native_finish_reason: str | None = None  # OpenRouter says `stop` for the upstream's failures too.
     error: Any = None
 
 
@@ -86,11 +87,14 @@ class _Groq(msgspec.Struct, gc=False):
 
 
 class _Frame(msgspec.Struct, gc=False):
+    id: Any = None
+    system_fingerprint: Any = None
     model: str | None = None
     choices: list[_Choice] | None = None
     usage: OpenAIUsage | None = None
     error: Any = None
     x_groq: _Groq | None = None
+    base_resp: Any = None  # MiniMax's status.
 
 
 _FRAME = reader(_Frame)
@@ -119,7 +123,7 @@ class ChatDecoder(Decoder):
             frame = codec.forgive(error, data, _FRAME)
         if frame.model:
             self.draft.model = frame.model
-        if frame.usage is not None or frame.error or frame.x_groq is not None or frame.choices is None:
+        if frame.usage is not None or frame.error or frame.x_groq or frame.base_resp or not frame.choices:
             self._on_envelope(frame, data)
         for choice in frame.choices or ():
             if choice.index:
@@ -131,7 +135,7 @@ class ChatDecoder(Decoder):
                 self._streamed = True
                 self._on_delta(choice.delta, False)  # Not by keyword, which is a slower call.
             if choice.finish_reason or choice.error:
-                self._on_finish_reason(choice)
+                self._on_finish_reason(frame, choice)
 
     def on_body(self, data: bytes) -> None:
         self.on_event(b"", data)
@@ -148,30 +152,30 @@ class ChatDecoder(Decoder):
         try:
             payload = codec.decode(data, codec.ANY)
         except codec.MALFORMED:
-            payload = None
-        if name == b"error":
-            raise classify(data.decode(errors="replace") if payload is None else payload)
-        if payload is not None and not KEEPALIVE.fullmatch(name[-100:]):
+            return
+        if payload is not None and name != b"error" and not KEEPALIVE.fullmatch(name[-100:]):
             self.draft.custom(name.decode(errors="replace"), payload)
 
     def _on_envelope(self, frame: _Frame, data: bytes) -> None:
         groq = frame.x_groq
         if usage := frame.usage or (groq and groq.usage):
-            self.draft.usage = usage.read()
+            usage.report_to(self.draft)
         if groq and groq.error:
             raise classify({"error": groq.error})
-        if frame.error or frame.choices is None:
-            payload = codec.decode(data, codec.OBJECT)
-            if frame.error or "error" in (payload.get("object"), payload.get("type")):
-                raise classify(payload)
+        may_have_failed = frame.error or frame.base_resp or not (frame.choices or frame.usage)
+        if may_have_failed and (failure := read_failure(data)):
+            raise failure
 
-    def _on_finish_reason(self, choice: _Choice) -> None:
-        raw = choice.finish_reason
+    def _on_finish_reason(self, frame: _Frame, choice: _Choice) -> None:
         if choice.error:
             raise classify({"error": choice.error})
-        if raw in _FAILED:
-            raise UnavailableError("the provider failed while answering", code=raw)
+        draft, raw = self.draft, choice.finish_reason
+        for word in (raw, choice.native_finish_reason):
+            if word and word not in FINISH_REASONS:
+                read_finish(word)  # Now, since a server may follow a failure with an ordinary ending.
         self._raw_finish = raw
+        draft.response_id = frame.id if isinstance(frame.id, str) else None
+        draft.fingerprint = frame.system_fingerprint if isinstance(frame.system_fingerprint, str) else None
 
     def _on_delta(self, delta: _Delta, whole: bool) -> None:
         if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
@@ -238,7 +242,10 @@ class ChatDecoder(Decoder):
         function = call.function or _Function()
         slot = None if whole else self._continued(call, function)
         if slot is None:
-            slot = self.draft.start_call(call.id, function.name)
+            # A call that is restated with no id keeps the one that it had, so that it is given once.
+            before = None if whole or call.index is None else self._calls.get(call.index)
+            inherited = before.id if before is not None and before.name == function.name else None
+            slot = self.draft.start_call(call.id or inherited, function.name)
         elif function.name and not slot.pieces and function.name != slot.name:
             slot.name += function.name  # A name may come in pieces too, or be repeated whole.
         self._latest = slot
@@ -255,12 +262,11 @@ class ChatDecoder(Decoder):
 
     def _continued(self, call: _Call, function: _Function) -> Slot | None:
         """The call that this fragment belongs to, or None if it starts one."""
-        if call.index is None:
-            slot = self._calls.get(call.id) if call.id else self._latest
-        else:
-            slot = self._calls.get(call.index)
-            if slot is not None and call.id and slot.id and slot.id != call.id:
-                slot = self._calls.get(call.id)
+        slot = self._latest if call.index is None else self._calls.get(call.index)
+        if slot is not None and call.id and slot.id != call.id and (slot.id or call.index is None):
+            # Some servers make up an id for each fragment. Others number every call alike.
+            goes_on = function.arguments and (function.name or slot.name) == slot.name
+            slot = self._calls.get(call.id) or (slot if goes_on and not _is_complete(slot) else None)
         if slot is None or not (function.name and slot.name):
             return slot
         # Some servers number no call, or number them all alike: a name after whole arguments starts anew.

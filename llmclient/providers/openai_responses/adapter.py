@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, ClassVar
 
-from llmclient.core import codec
 from llmclient.core.media import Media
 from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, ToolResult, paragraphs
 from llmclient.core.openai_shape import media_url
@@ -51,6 +50,7 @@ class OpenAIResponses(Provider):
         "media_urls": _MEDIA,
         "result_media": _MEDIA,
         "file_ids": True,
+        "image_detail": True,
     }
 
     def path(self, request: Request) -> str:
@@ -61,12 +61,14 @@ class OpenAIResponses(Provider):
 
     def body(self, request: Request) -> dict[str, Any]:
         body = {"model": self.model, **self.start_body(request)}
+        if "preset" in body:  # Perplexity's, which chooses the model.
+            del body["model"]
         if request.tools:
             # Left unset, `strict` is on and makes every optional argument required.
             body["tools"] = [
                 {"type": "function", **tool.summary(), "parameters": tool.parameters, "strict": tool.strict}
                 for tool in request.tools
-            ]
+            ] + body.get("tools", [])
         if choice := request.tool_choice:
             is_mode = choice in ("auto", "none", "required")
             body["tool_choice"] = choice if is_mode else {"type": "function", "name": choice}
@@ -113,15 +115,14 @@ def _item(part: Part) -> dict[str, Any]:
         case Text():
             return _message("assistant", part.text) | own
         case ToolCall():
-            arguments = codec.to_text(part.arguments)
             return {
                 "type": "function_call",
                 "call_id": part.id,
                 "name": part.name,
-                "arguments": arguments,
+                "arguments": part.arguments_json,
             } | own
         case Reasoning():
-            return own
+            return own | {"content": part.text} if own.get("phase") == "commentary" else own
 
 
 def _content(parts: Sequence[Part]) -> str | list[dict[str, Any]]:

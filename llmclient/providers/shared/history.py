@@ -2,19 +2,31 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError, UnsupportedError
-from llmclient.core.media import Media
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, ToolResult, is_blank
+from llmclient.core.media import Media, sniff
+from llmclient.core.messages import (
+    ChatMessage,
+    Part,
+    Reasoning,
+    Replay,
+    Text,
+    ToolCall,
+    ToolResult,
+    is_blank,
+    longest_mark,
+)
+from llmclient.core.openai_shape import ANTHROPIC, GOOGLE, OPENROUTER
 from llmclient.core.tags import tagged
 from llmclient.providers.request import Request
 from llmclient.providers.shared.pairing import pair_results
 from llmclient.providers.shared.turns import as_content, name_in_text
 
+_Signed = TypeVar("_Signed", bound=Text | Reasoning | ToolCall)
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 _SPEAKER = re.compile(r"[^\s<|\\/>]+")  # OpenAI refuses any other name.
 
@@ -65,7 +77,9 @@ def _drop_blank_text(request: Request, message: ChatMessage) -> list[Part]:
     parts: list[Part] = []
     for part in message.parts:
         if isinstance(part, Text) and is_blank(part.text) and not _is_own(request, part):
-            if len(message.parts) > 1:
+            if part.cache:
+                request.note("cache_mark_dropped", "a cache mark was left out: it stood on no text")
+            elif len(message.parts) > 1:
                 request.note("empty_dropped", f"a blank text part of a {message.role} turn was left out")
         else:
             parts.append(part)
@@ -107,6 +121,8 @@ def _calls_last(request: Request, parts: list[Part]) -> list[Part]:
 
 
 def _adapt_part(request: Request, message: ChatMessage, part: Part, attachments: list[Part]) -> Part | None:
+    if getattr(part, "cache", False):
+        note_unless_cached(request)
     if isinstance(part, Media):
         if message.role == "assistant" and not re.fullmatch(
             request.quirks["assistant_media"], part.media_type
@@ -115,6 +131,8 @@ def _adapt_part(request: Request, message: ChatMessage, part: Part, attachments:
         return _as_text(request, part) or _check_media(request, part)
     if isinstance(part, ToolResult):
         return _adapt_result(request, part, attachments)
+    if part.replay is not None and not _is_own(request, part):
+        part = _adopt_signature(request, part, part.replay)
     if not _is_own(request, part):
         if isinstance(part, Reasoning):
             request.note("reasoning_dropped", "reasoning that this endpoint does not take back was left out")
@@ -124,6 +142,30 @@ def _adapt_part(request: Request, message: ChatMessage, part: Part, attachments:
                 request.note("signature_dropped", "another endpoint's signature was left out")
             part = replace(part, replay=None)
     return _adapt_call(request, part) if isinstance(part, ToolCall) else part
+
+
+def note_unless_cached(request: Request) -> None:
+    if not request.quirks["cache_marks"]:
+        request.note_once("cache_mark_dropped", "cache marks were left out: this provider takes none")
+
+
+def _adopt_signature(request: Request, part: _Signed, replay: Replay) -> _Signed:
+    """A signature from a dict goes to any model of its maker, as this format spells it."""
+    data, wire, model = replay.data, request.format, request.model.lower()
+    is_chat = wire == "openai-chat"
+    if replay.issuer == GOOGLE and (wire == "gemini" or (is_chat and "gemini" in model)):
+        if is_chat:
+            data = {"extra_content": {"google": {"thought_signature": data["thoughtSignature"]}}}
+    elif replay.issuer == ANTHROPIC and "claude" in model and wire in ("anthropic", "bedrock", "openai-chat"):
+        if is_chat and request.quirks["reasoning_details"]:
+            return part
+        if is_chat:
+            data = {"thinking_block": data}
+        elif wire == "bedrock" and "data" in data:
+            data = {"reasoningContent": {"redactedContent": data["data"]}}
+    elif not (replay.issuer == OPENROUTER and is_chat and request.quirks["reasoning_details"]):
+        return part
+    return replace(part, replay=Replay(request.issuer, data))
 
 
 def _adapt_call(request: Request, call: ToolCall) -> ToolCall:
@@ -149,7 +191,7 @@ def _adapt_result(request: Request, result: ToolResult, attachments: list[Part])
         if isinstance(part, Text):
             if not is_blank(part.text):
                 parts.append(part)
-        elif re.fullmatch(held, _check_media(request, part).media_type):
+        elif re.fullmatch(held, (part := _check_media(request, part)).media_type):
             parts.append(part)
         else:
             request.note(
@@ -162,7 +204,8 @@ def _adapt_result(request: Request, result: ToolResult, attachments: list[Part])
             "error_as_text", f"the result of call {result.call_id!r} was marked as an error in its text"
         )
         parts.insert(0, Text("Error:"))
-    cache = result.cache or any(part.cache for part in parts)
+    if cache := longest_mark([result.cache, *[part.cache for part in result.parts]]):
+        note_unless_cached(request)
     adapted = ToolResult(
         result.call_id, [replace(p, cache=False) for p in parts] or "", result.is_error, cache
     )
@@ -187,6 +230,13 @@ def _as_text(request: Request, media: Media) -> Text | None:
 
 def _check_media(request: Request, media: Media) -> Media:
     quirks = request.quirks
+    if media.data and media.kind != "text" and (real := sniff(media.data)) not in (None, media.media_type):
+        request.note(
+            "media_type_corrected", f"media labelled {media.media_type} was sent as {real}, which it is"
+        )
+        media = replace(media, media_type=real)
+    if media.detail not in (None, "auto") and not quirks["image_detail"]:
+        request.note_once("setting_dropped", "an image's detail was left out: this provider does not take it")
     if media.file_id:
         if not quirks["file_ids"] or not re.fullmatch(quirks["media"], media.media_type):
             raise unsupported("an OpenAI file id")

@@ -43,7 +43,7 @@ def _essence(part: Part) -> Any:
 
 def _sorted(value: Any) -> Any:
     """Some stores, such as PostgreSQL's `jsonb`, give keys back in another order."""
-    return msgspec.to_builtins(value, str_keys=True, order="sorted")
+    return msgspec.to_builtins(value, str_keys=True, order="sorted", enc_hook=float)
 
 
 def prefix_of(request: Request) -> str:

@@ -9,8 +9,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from llmclient.core.output import WRAPPER_KEY, Output
-
-Schema = dict[str, Any]
+from llmclient.core.schemas import Schema, modernize
 
 
 class Dialect(NamedTuple):
@@ -69,6 +68,8 @@ _ANNOTATIONS = frozenset({"title", "examples", "$schema", "$id", "$comment", "di
 _SCHEMA_MAPS = ("properties", "$defs")
 _SCHEMA_LISTS = ("anyOf", "allOf", "prefixItems")
 _SCHEMAS = ("items", "additionalProperties")
+# Lookarounds, flags, named groups and Unicode classes, which vendors' regular expressions lack.
+RARE_PATTERN = re.compile(r"\(\?(?!:)|\\[pP]\{|\\u\{")
 _MOST_INLINED = 100_000
 _INTO_ROOT = r"^#(?=$|/(?!\$defs/))"
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
@@ -89,7 +90,7 @@ class Misfit(Exception):
 @functools.lru_cache(maxsize=512)
 def fit(output: Output, dialect_name: str) -> Fitted:
     dialect = DIALECTS[dialect_name]
-    schema, wrapped = output.schema, False
+    schema, wrapped = modernize(output.schema), False
     if dialect.keywords is None:
         return Fitted(schema, False, (), None)
     schema = _open_root(schema)
@@ -247,7 +248,7 @@ class _Rewriter:
             return False
         if key == "minItems" and value > dialect.max_min_items:
             return False
-        if key == "pattern" and "(?" in value.replace("(?:", ""):  # Lookarounds and flags.
+        if key == "pattern" and RARE_PATTERN.search(value):
             return False
         return dialect.keywords is None or key in dialect.keywords
 

@@ -10,18 +10,25 @@ from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
 from llmclient.core.output import Output
 from llmclient.core.tools import Tool
+from llmclient.providers.quirks import LEVELS
 from llmclient.providers.request import Request
-from llmclient.providers.shared.history import encode_for_wire, unsupported
-from llmclient.providers.shared.schema import Misfit, fit, inline_references
+from llmclient.providers.shared.history import note_unless_cached, unsupported
+from llmclient.providers.shared.schema import fit
 from llmclient.providers.shared.system import add_to_preamble
+from llmclient.providers.shared.tool_schemas import fit_tool_schema
 
 _WIRE_SETTINGS = ("max_tokens", "temperature", "top_p", "stop", "seed")
 _ASK_FOR_JSON = "Give your final answer as JSON alone, with no other text, in this JSON schema:\n"
+_EFFORTS = ("off", *LEVELS)
+# Sent under a budget when the caller sets no limit, since an open end cannot be reserved.
+_BUDGET_TOKENS, _BUDGET_REASONING_TOKENS = 8192, 32_768
 _MODES = ("auto", "none", "required")
 
 
 def fit_settings(request: Request, settings: Mapping[str, Any]) -> None:
-    request.cache = settings.get("cache", False)
+    if cache := settings.get("cache"):
+        request.cache = cache
+        note_unless_cached(request)
     if "reasoning" in settings:
         _fit_effort(request, settings["reasoning"])
     if "tools" in settings or "tool_choice" in settings:
@@ -29,6 +36,10 @@ def fit_settings(request: Request, settings: Mapping[str, Any]) -> None:
     for name in _WIRE_SETTINGS:
         if name in settings and settings[name] != ():
             _fit_setting(request, name, settings[name])
+    if "max_tokens" not in settings:
+        _choose_limit(request, settings.get("allowance"))
+    if request.settings.get("max_tokens", 0) > request.quirks["stream_above"]:
+        request.stream = True
 
 
 def is_reasoning(request: Request) -> bool:
@@ -37,14 +48,29 @@ def is_reasoning(request: Request) -> bool:
     return request.effort != "off"
 
 
+def _choose_limit(request: Request, allowance: float | None) -> None:
+    """`allowance` is the most that a tenant's budget covers, if there is a budget."""
+    quirks, reasoning = request.quirks, is_reasoning(request)
+    limit = (reasoning and quirks["default_reasoning_tokens"]) or quirks["default_tokens"]
+    if allowance is not None:
+        limit = int(min(allowance, _BUDGET_REASONING_TOKENS if reasoning else _BUDGET_TOKENS))
+    if limit:
+        _fit_setting(request, "max_tokens", min(limit, quirks["most_tokens"], quirks["room_tokens"]))
+    request.limit_is_ours = "max_tokens" in request.settings
+    if request.limit_is_ours and (allowance is not None or quirks["room_tokens"] < limit):
+        why = "to fit beside the prompt" if allowance is None else "to keep to the budget"
+        request.note("max_tokens_set", f"max_tokens was set to {request.settings['max_tokens']}, {why}")
+
+
 def _fit_effort(request: Request, effort: str) -> None:
-    levels = request.quirks["reasoning"]
-    cannot_stop = request.quirks["reasons"] == "always"
-    if effort == "off" and cannot_stop and "low" in levels:
-        request.note("reasoning_changed", "this model cannot stop reasoning, so it was asked for 'low'")
-        request.effort = "low"
-    elif effort in levels and not (effort == "off" and cannot_stop):
+    quirks = request.quirks
+    if effort in quirks["reasoning"] and not (effort == "off" and quirks["reasons"] == "always"):
         request.effort = effort
+    elif levels := [level for level in reversed(LEVELS) if level in quirks["reasoning"]]:
+        # Of two that are as near, the higher comes first.
+        request.effort = min(levels, key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
+        lack = "cannot stop reasoning" if effort == "off" else f"has no level {effort!r}"
+        request.note("reasoning_changed", f"this model {lack}, so it was asked for {request.effort!r}")
     else:
         request.note("setting_dropped", f"reasoning={effort!r} was left out: this model does not take it")
 
@@ -59,6 +85,10 @@ def _fit_setting(request: Request, name: str, value: Any) -> None:
         why = "this model does not take it beside temperature"
     elif name == "stop" and len(value) > quirks["max_stops"]:
         why = f"this provider takes at most {quirks['max_stops']}"
+    elif name == "stop" and not quirks["blank_stops"] and any(map(str.isspace, value)):
+        why = "this provider takes none that is all whitespace"
+        if taken := tuple(stop for stop in value if not stop.isspace()):
+            request.settings[name] = taken
     else:
         if name == "temperature" and value > quirks["max_temperature"]:
             value = quirks["max_temperature"]
@@ -92,8 +122,10 @@ def _fit_tools(request: Request, settings: Mapping[str, Any]) -> None:
         request.effort = "off"
     if choice is not None:
         tools, choice = _fit_choice(request, tools, choice)
-    if not quirks["tool_refs"]:
-        tools = tuple(_without_references(request, tool) for tool in tools)
+    if quirks["plain_tool_schemas"]:
+        tools = tuple([fit_tool_schema(request, tool) for tool in tools])
+    if any([tool.cache for tool in tools]):
+        note_unless_cached(request)
     if not quirks["strict_tools"] and any([tool.strict for tool in tools]):
         request.note("setting_dropped", "`strict` was left off the tools: only the OpenAI formats take it")
         tools = tuple(replace(tool, strict=False) for tool in tools)
@@ -121,17 +153,6 @@ def _fit_choice(
         "setting_dropped", f"tool_choice was left out: this model can only be offered {choice!r} alone"
     )
     return tuple(tool for tool in tools if tool.name == choice), None
-
-
-def _without_references(request: Request, tool: Tool) -> Tool:
-    if b'"$ref":' not in encode_for_wire(tool.parameters)[0]:
-        return tool
-    try:
-        parameters = inline_references(tool.parameters)
-    except Misfit as misfit:
-        raise unsupported(f"the schema of tool {tool.name!r}: {misfit}") from None
-    request.note("schema_rewritten", f"the references in the schema of tool {tool.name!r} were inlined")
-    return replace(tool, parameters=parameters)
 
 
 def fit_output(request: Request, output: Output) -> None:

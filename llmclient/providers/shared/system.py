@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import cast
 
-from llmclient.core.messages import ChatMessage, Text, is_blank, paragraphs
+from llmclient.core.messages import ChatMessage, Text, is_blank, longest_mark, paragraphs
 from llmclient.core.prompt import Prompt, to_messages
 from llmclient.core.tags import tagged
 from llmclient.providers.request import Request
@@ -109,7 +109,7 @@ def _as_user(request: Request, message: ChatMessage, placed: list[ChatMessage]) 
         "system_as_user", "a system message was sent in its place as user text in <instructions> tags"
     )
     parts = _texts([message])
-    wrapped = Text(tagged("instructions", paragraphs(parts)), any(part.cache for part in parts))
+    wrapped = Text(tagged("instructions", paragraphs(parts)), longest_mark(part.cache for part in parts))
     placed.append(ChatMessage("user", as_content([wrapped])))
     return placed[-1]
 

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter, eq
 
+from llmclient.core.media import Cache
 from llmclient.core.messages import ChatMessage, Part, Text
 from llmclient.core.response import Note
 
@@ -15,7 +16,7 @@ def fuse_texts(parts: Iterable[Part]) -> list[Part]:
     fused: list[Part] = []
     run: list[str] = []
 
-    def flush(cache: bool) -> None:
+    def flush(cache: Cache) -> None:
         if run:
             fused.append(Text("\n\n".join(run), cache))
             run.clear()
@@ -24,7 +25,7 @@ def fuse_texts(parts: Iterable[Part]) -> list[Part]:
         if isinstance(part, Text) and part.replay is None:
             run.append(part.text)
             if part.cache:
-                flush(True)
+                flush(part.cache)
         else:
             flush(False)
             fused.append(part)

@@ -1,0 +1,74 @@
+"""Making one whole tool call of what a server sent, which may restate the call or its arguments."""
+
+import msgspec
+
+from llmclient.core import codec
+from llmclient.core.messages import ToolCall
+
+
+def read_call(id: str, name: str, pieces: list[str], cut: bool) -> ToolCall:
+    """The call whose arguments came in these pieces. `cut` says that a token limit ended them."""
+    raw = "".join(pieces)
+    id, name, raw = (text if text.isascii() else codec.mend(text) for text in (id, name, raw))
+    if cut and not raw.strip():
+        return ToolCall(id, name, None, raw)
+    call = ToolCall.parse(id, name, raw)
+    # The start of a nested object can look like a restatement, so a call that was cut is never repaired.
+    if call.arguments is None and len(pieces) > 1 and not cut:
+        repaired = ToolCall.parse(id, name, codec.mend(_without_restatements(pieces)))
+        if repaired.arguments is not None:
+            return repaired
+    return call
+
+
+def _without_restatements(pieces: list[str]) -> str:
+    """Some servers send all so far in each piece, the whole once more, or `{}` to hold a place."""
+    first, *middle, last = pieces
+    text = "" if first.strip() == "{}" else first
+    for piece in middle:
+        text = piece if piece.startswith(text) else text + piece
+    if text.strip() and (whole := ToolCall.parse("", "", text).arguments) is not None:
+        again = ToolCall.parse("", "", last).arguments
+        if again in ({}, whole):
+            return text
+        # A server that parses as it goes sends ever larger objects.
+        if again is not None and whole.keys() < again.keys() and whole == {key: again[key] for key in whole}:
+            return last
+    return last if last.startswith(text) else text + last
+
+
+class GivenCalls:
+    """The calls of one reply so far."""
+
+    __slots__ = ("_sharing", "ids")
+
+    def __init__(self) -> None:
+        self.ids: dict[str, ToolCall] = {}
+        self._sharing: dict[str, set[bytes]] = {}  # What was called under each id that came more than once.
+
+    def is_repeat(self, call: ToolCall) -> bool:
+        """Whether a call with this id, name and arguments has come before. Two ids make two calls."""
+        if call.id not in self.ids:
+            return False
+        if call.id not in self._sharing:
+            self._sharing[call.id] = {_identity(self.ids[call.id])}
+        seen, identity = self._sharing[call.id], _identity(call)
+        repeated = identity in seen
+        seen.add(identity)
+        return repeated
+
+
+def _identity(call: ToolCall) -> bytes:
+    arguments = call.raw_arguments if call.arguments is None else call.arguments
+    return msgspec.json.encode(codec.mend((call.name, arguments)), order="sorted")
+
+
+def rename_arguments(call: ToolCall, names: dict[str, str]) -> ToolCall:
+    if not call.arguments or names.keys().isdisjoint(call.arguments):
+        return call
+    written = codec.decode(call.arguments_json, _AS_WRITTEN)
+    text = codec.to_text({names.get(name, name): value for name, value in written.items()})
+    return msgspec.structs.replace(ToolCall.parse(call.id, call.name, text), replay=call.replay)
+
+
+_AS_WRITTEN = msgspec.json.Decoder(dict[str, object], float_hook=codec.keep_digits)
