@@ -1,6 +1,7 @@
 """What both engines do for their network: proxies from the environment, and keepalive."""
 
 import contextlib
+import ipaddress
 import os
 import socket
 from typing import Any
@@ -33,13 +34,29 @@ def proxy_for(scheme: str, host: str) -> str | None:
 
     proxies = urllib.request.getproxies_environment()
     proxy = proxies.get(scheme, "").strip() or proxies.get("all", "").strip()
-    # An IPv6 address is listed with or without its brackets.
-    exempt = {"no": proxies.get("no", "").strip().translate(_NO_BRACKETS)}
-    bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-    if not proxy or bypass(host.translate(_NO_BRACKETS), exempt):
+    if not proxy or _is_exempt(host, proxies.get("no", "")):
         return None
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     with contextlib.suppress(ValueError):  # Its text could quote the password.
         if (parts := urlsplit(proxy)).hostname and parts.port != 0:
             return proxy
     raise ConfigurationError("the proxy variable must be a URL, with its password percent-encoded")
+
+
+def _is_exempt(host: str, listed: str) -> bool:
+    """Whether `NO_PROXY` lists `host:port`. A name is never looked up, so a range matches only an address."""
+    import urllib.request
+
+    # An IPv6 address is listed with or without its brackets.
+    host, entries = host.translate(_NO_BRACKETS), listed.translate(_NO_BRACKETS).replace(",", " ").split()
+    if "*" in entries or any(_in_range(host.rpartition(":")[0], entry) for entry in entries):
+        return True
+    names = ",".join(entry.removeprefix("*.") for entry in entries)
+    return bool(urllib.request.proxy_bypass_environment(host, {"no": names}))  # type: ignore[attr-defined]
+
+
+def _in_range(address: str, entry: str) -> bool:
+    try:
+        return ipaddress.ip_address(address) in ipaddress.ip_network(entry, strict=False)
+    except ValueError:  # One of the two is a name.
+        return False

@@ -56,6 +56,55 @@ def test_no_proxy_takes_an_ipv6_address(host, listed, monkeypatch):
     assert proxy_for("http", host) is None
 
 
+@pytest.mark.parametrize(
+    ("listed", "way"),
+    [
+        ("10.0.0.0/8, 127.0.0.0/30", "Direct."),
+        ("127.0.0.9/24", "Direct."),
+        ("box.invalid, * ,10.0.0.1", "Direct."),
+        ("127.0.1.0/24,::/0", "Proxied."),
+        ("127.0.0.0/99,/,box.invalid/8", "Proxied."),
+    ],
+)
+async def test_no_proxy_takes_ranges_and_a_star(serve, engine, listed, way, monkeypatch):
+    proxy, server = serve(CHAT.answer("Proxied.")), serve(CHAT.answer("Direct."))
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    monkeypatch.setenv("NO_PROXY", listed)
+    assert await answer(CHAT.provider(server), engine) == way
+
+
+async def test_a_range_never_matches_a_name(serve, engine, monkeypatch):
+    proxy, looked_up, look_up = serve(CHAT.answer("Proxied.")), [], socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **keywords):
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            looked_up.append(host)
+            raise OSError("this test may reach only its own servers")
+        return look_up(host, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    monkeypatch.setenv("NO_PROXY", "0.0.0.0/0,::/0")
+    assert await answer(CHAT.adapter("m", base_url="http://box.invalid:81"), engine) == "Proxied."
+    assert looked_up == []
+
+
+@pytest.mark.parametrize(
+    ("host", "listed", "direct"),
+    [
+        ("[fd12::7]:81", "fd00::/8", True),
+        ("fd12::7:81", "[fd00::]/8", True),
+        ("[fe12::7]:81", "fd00::/8", False),
+        ("a.box.invalid:81", "*.box.invalid", True),
+        ("toolbox.invalid:81", "*.box.invalid", False),
+    ],
+)
+def test_no_proxy_takes_ipv6_ranges_and_subdomains(host, listed, direct, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", "http://proxy.invalid")
+    monkeypatch.setenv("NO_PROXY", listed)
+    assert (proxy_for("http", host) is None) == direct
+
+
 async def test_tcp_keepalive_is_on(serve, engine, monkeypatch):
     options, setsockopt = [], socket.socket.setsockopt
     monkeypatch.setattr(
