@@ -22,7 +22,7 @@ from llmclient.core.http import Authorizer, Headers, HttpRequest
 from llmclient.core.prices import Bill
 from llmclient.core.response import Attempt, Outcome, Response
 from llmclient.core.runtime import Expired, Runtime, within
-from llmclient.core.secrets import scrub, secrets_in
+from llmclient.core.secrets import body_secrets, header_secrets, scrub, secrets_in
 from llmclient.providers import hints
 from llmclient.providers.draft import Draft
 from llmclient.providers.quirks import DEFAULTS
@@ -70,7 +70,7 @@ class Exchange:
         self._translation = translation
         self._lease, self._call, self._access = lease, call, access
         self.draft = _NO_DRAFT
-        self._secrets = target.secrets
+        self._secrets = target.masked
         self._connect_timeout = deadlines.connect
         self._waits = deadlines.waits(call.live, call.wire_stream)
         # What is left of two of those waits. They run only while we read, so a slow consumer costs nothing.
@@ -237,7 +237,7 @@ class Exchange:
         if key:
             self._secrets += (key,)
         if "headers" in self._call.options:
-            self._secrets += secrets_in(headers)
+            self._secrets += header_secrets(headers)
         sent = self._translation
         self._request = HttpRequest(
             sent.method,
@@ -289,6 +289,8 @@ class Exchange:
             self._fail(error)
 
     def _fail(self, error: ProviderError) -> None:
+        if "extra_body" in self._call.options:
+            self._secrets += body_secrets(self._call.extra_body(self.target))
         message = codec.mend(scrub(error.message, self._secrets)).strip()
         if len(message) > _MESSAGE_LENGTH:  # A template's refusal has its cause at the end.
             message = f"{message[: _MESSAGE_LENGTH // 2]} ... {message[-_MESSAGE_LENGTH // 2 :]}"

@@ -13,7 +13,7 @@ from llmclient.core import codec
 from llmclient.core.policies import Breaker
 from llmclient.core.prices import Price, Tariff
 from llmclient.core.response import Usage
-from llmclient.core.secrets import secrets_in
+from llmclient.core.secrets import body_secrets, header_secrets, secrets_in
 from llmclient.core.settings import merge
 from llmclient.core.version import VERSION
 from llmclient.providers.base import Provider
@@ -54,11 +54,18 @@ class Target:
         own = {"extra_body": {name: provider.extra_body}, "headers": {name: provider.headers}}
         self.defaults = merge(merge(setup.defaults, own), provider.defaults)
         self.extra_body: dict[str, Any] = self.defaults.pop("extra_body")[name]
-        self.headers = {**_HEADERS, **provider.format_headers, **self.defaults.pop("headers")[name]}
+        given_headers = self.defaults.pop("headers")[name]
+        self.headers = {**_HEADERS, **provider.format_headers, **given_headers}
         self._key_headers = {*_AUTH_HEADERS, *provider.auth_headers("")}
         self.keyless_headers = self.keyless(self.headers)
         self.has_own_auth = not self._key_headers.isdisjoint(self.headers)
         self.secrets = secrets_in(self.headers, provider.address(""))
+        # `secrets` goes into a digest that Redis keeps, so what is only for masking has a list of its own.
+        self.masked = self.secrets
+        if given_headers or self.extra_body:
+            self.masked = tuple(
+                {*self.secrets, *header_secrets(given_headers), *body_secrets(self.extra_body)}
+            )
         self.claim = self._claim(setup.breaker, twin)
         # A set, since `+=` is not safe between threads.
         self.in_flight = setup.in_flight.setdefault((setup.owner, self.claim.line, name, twin), set())
