@@ -21,10 +21,7 @@ CLOUDS = ("bedrock", "vertex", "azure", "azure-chat", "azure-responses", "foundr
 
 def provider(spec: str, **overrides: Any) -> Provider:
     """Make an adapter from "vendor:model". The overrides are the adapter's keywords."""
-    name, _, model = spec.strip().partition(":")
-    name = name.strip().lower()
-    if not model.strip():
-        raise ConfigurationError(f"{spec!r} is not 'vendor:model', as in 'ollama:qwen3:4b'")
+    name, model = split(spec)
     if name == "local":
         from llmclient.local.adapter import Local
 
@@ -40,6 +37,53 @@ def provider(spec: str, **overrides: Any) -> Provider:
     if vendor.format_elsewhere and not locate(vendor, overrides.get("base_url"), "").at_home:
         wire_format = vendor.format_elsewhere
     return ADAPTERS[wire_format](model, vendor=vendor, **overrides)
+
+
+def split(spec: str) -> tuple[str, str]:
+    """The vendor as the string names it, and the model."""
+    name, _, model = (part.strip() for part in spec.partition(":"))
+    if not model:
+        raise ConfigurationError(f"{spec!r} is not 'vendor:model', as in 'ollama:qwen3:4b'")
+    return name.lower(), model
+
+
+def vendor_of(spec: str) -> str | None:
+    """The name in the row of a string's vendor, which all its aliases share. None if there is no row."""
+    name = split(spec)[0]
+    if name in CLOUDS:
+        from llmclient.clouds.rows import cloud_vendor
+
+        return cloud_vendor(name).name
+    return VENDORS[name].name if name in VENDORS else None
+
+
+def other_format(spec: str, own: Provider) -> type[Provider] | None:
+    """The class that a string asks for, if `own` has another format. Plain "openai:" asks for none."""
+    name, model = split(spec)
+    if name in CLOUDS:
+        from llmclient.clouds.rows import asked_adapter
+
+        asked = asked_adapter(name, model)
+    else:
+        asked = ADAPTERS[name] if name in ("openai-chat", "openai-responses") else None
+    return asked if asked is not None and asked.format != own.format else None
+
+
+def in_format(spec: str, own: Provider) -> Provider:
+    """`own`, or an adapter with its setup in the other format that the string asks for."""
+    adapter = other_format(spec, own)
+    if adapter is None:
+        return own
+    keywords, is_cloud = own.keywords(), split(spec)[0] in CLOUDS
+    if not is_cloud and own.vendor not in VENDORS.values():
+        keywords["vendor"] = own.vendor  # The user's own row says where the endpoint and its key are.
+    elif keywords["vendor"] is not None:
+        keywords["vendor"] = adapter.vendor
+    made = adapter(own.model, **keywords)
+    made.engine = own.engine
+    if not is_cloud:  # A cloud's adapter has made its own, from the same credentials.
+        made.authorizer = own.authorizer
+    return made
 
 
 def price_list(name: str) -> str | None:

@@ -182,7 +182,7 @@ def test_a_providers_own_limits_win():
 def test_nothing_is_made_of_an_overridden_key():
     path = saved(f'limits.concurrency = 4\nstate.url_env = "UNSET"\n{TABLE}api_key_env = "UNSET"')
     own = provider("ollama:c")
-    read = read_file(path, providers=[Pool(["ollama:b"]), own], state=None)
+    read = read_file(path, providers=[Pool(["vllm:b"]), own], state=None)
     assert read["providers"][0].providers[0].limits == Limits(concurrency=4)
     assert (read["providers"][1], read["state"]) == (own, None)
 

@@ -1,8 +1,9 @@
 """Azure OpenAI, and Claude on Microsoft Foundry."""
 
+import copy
 import inspect
 import re
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Self, Unpack
 from urllib.parse import quote, unquote, urlsplit
 
 from msgspec.structs import replace
@@ -85,6 +86,15 @@ class _AzureOpenAI(_Entra):
     ) -> None:
         self._version = setting(api_version)
         super().__init__(model, credentials, **options)
+
+    def for_model(self, model: str) -> Self:
+        other = copy.copy(self)
+        # The portal's URL names one deployment. The others are beside it, in the same resource.
+        other._given_url = self._given_url and re.sub(r"(?<=/openai)/deployments/[^?]*", "", self._given_url)
+        return Provider.for_model(other, model)
+
+    def keywords(self) -> dict[str, Any]:
+        return {**super().keywords(), "api_version": self._version}
 
     def place(self) -> Endpoint:
         endpoint = self.at(NOWHERE)

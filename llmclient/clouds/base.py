@@ -61,6 +61,9 @@ class Cloud(Provider):
         moved._locate()
         return moved
 
+    def keywords(self) -> dict[str, Any]:
+        return {**super().keywords(), "credentials": self._credentials}
+
     def checked_authorizer(self) -> Authorizer | None:
         if isinstance(self.authorizer, CloudAuthorizer):
             self.authorizer.check(f"{self.name} without {' or '.join(self.vendor.key_variables) or 'a key'}")

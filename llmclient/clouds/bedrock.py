@@ -1,12 +1,14 @@
 """Amazon Bedrock."""
 
+import copy
 import re
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 from llmclient.clouds.aws_identity import AwsIdentity, SigV4
+from llmclient.clouds.aws_region import is_session, profile_region, session_region
 from llmclient.clouds.base import NOWHERE, Cloud, is_on, label, segment, setting
 from llmclient.core.errors import ConfigurationError
-from llmclient.providers.base import ProviderOptions
+from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.bedrock import Converse
 from llmclient.providers.endpoint import Endpoint
 from llmclient.providers.vendors import Vendor
@@ -63,6 +65,17 @@ class Bedrock(Cloud, Converse):
         self._identity = credentials, setting(profile)
         super().__init__(model, credentials or self._identity[1], **options)
 
+    def for_model(self, model: str) -> Self:
+        other = copy.copy(self)
+        if _IN_ARN.match(self.model) and not _IN_ARN.match(model):
+            other._given_region = self.region  # Only the ARN may have named it.
+        return Provider.for_model(other, model)
+
+    def keywords(self) -> dict[str, Any]:
+        credentials, profile = self._identity
+        own = {"region": self._given_region, "credentials": credentials, "profile": profile}
+        return {**super().keywords(), **own}
+
     def place(self) -> Endpoint:
         segment(self.model, "model id")
         variables = self._row.url_variable or "", "AWS_ENDPOINT_URL"
@@ -71,14 +84,18 @@ class Bedrock(Cloud, Converse):
             variable = None
         # A regional host and an ARN each work in one region only, whatever the environment's default is.
         named = _IN_HOST.search(self.at(NOWHERE, url_variable=variable).host) or _IN_ARN.match(self.model)
-        region = setting(
-            self._given_region or (named[1] if named else None), "AWS_REGION", "AWS_DEFAULT_REGION"
-        )
+        region = self._given_region or (named[1] if named else self._usual_region())
         self.region = region and label(region, "region")
         endpoint = self.at(_home(self.region) if self.region else NOWHERE, url_variable=variable)
         if endpoint.base_url == NOWHERE:
-            self.missing = "has no region: set AWS_REGION, or pass region="
+            self.missing = "has no region: set AWS_REGION or the AWS profile's region, or pass region="
         return endpoint
+
+    def _usual_region(self) -> str | None:
+        credentials, profile = self._identity
+        region = setting(session_region(credentials), "AWS_REGION", "AWS_DEFAULT_REGION")
+        # A session has looked in its own profile, and another profile's region is not meant for it.
+        return region if region or is_session(credentials) else profile_region(profile)
 
     def new_authorizer(self) -> SigV4:
         return SigV4(AwsIdentity(*self._identity), self.region)

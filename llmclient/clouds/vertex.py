@@ -1,7 +1,8 @@
 """Gemini and Claude on Google's Vertex AI."""
 
+import copy
 import re
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 from msgspec.structs import replace
 
@@ -63,6 +64,16 @@ class _Vertex(Cloud):
             raise ConfigurationError("location is another name for region: give one of them")
         self._given = setting(project), setting(region or location)
         super().__init__(model, credentials, **options)
+
+    def for_model(self, model: str) -> Self:
+        other = copy.copy(self)
+        # They may have come from this model's resource name, or from a variable that only its format reads.
+        if "/projects/" in self.base_url:
+            other._given = self.read_settings()
+        return Provider.for_model(other, model)
+
+    def keywords(self) -> dict[str, Any]:
+        return {**super().keywords(), "project": self._given[0], "region": self._given[1]}
 
     def read_settings(self) -> tuple[str | None, str | None]:
         """The project and the region. This also finds the model's part of a path."""

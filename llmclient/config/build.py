@@ -5,15 +5,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llmclient.catalog import provider
+from llmclient.catalog import provider, vendor_of
 from llmclient.config import schema
 from llmclient.config.mistakes import Mistake, Place, at, first_mistake
 from llmclient.config.secrets import read_variable
 from llmclient.core.errors import ConfigurationError
 from llmclient.core.policies import Breaker, Limits, Timeouts
 from llmclient.core.prices import Price
+from llmclient.core.secrets import Secret
 from llmclient.providers.base import Provider
+from llmclient.targets.inherit import inherit, replace_strings
 from llmclient.targets.pool import Pool
+from llmclient.targets.roster import chain_names
 from llmclient.transport.guard import Guard
 
 _MAKERS: dict[type, Callable[..., Any]] = {
@@ -29,7 +32,7 @@ _MAKERS: dict[type, Callable[..., Any]] = {
 def keywords(
     data: Mapping[str, Any], overrides: Mapping[str, Any], source: str, name: Callable[[Place], str]
 ) -> dict[str, Any]:
-    """`name` says what the source calls a place. An overridden key is checked, but nothing is made of it."""
+    """`name` says what the source calls a place. An overridden key is checked, and made only if needed."""
     try:
         return _build(schema.Config.model_validate(data, context=source), overrides)
     except ValidationError as error:
@@ -46,7 +49,7 @@ def _build(config: schema.Config, overrides: Mapping[str, Any]) -> dict[str, Any
     made.pop("limits", None)
     limits = _value(config.limits)
     if "providers" in overrides:
-        made["providers"] = _limited(overrides["providers"], limits)
+        made["providers"] = _in_place_of(config, overrides, limits)
     elif config.providers:
         with at("providers"):
             made["providers"] = _entries(config.providers, limits)
@@ -90,7 +93,7 @@ def _provider(table: schema.ProviderTable, limits: Limits | None) -> Provider:
         if (variable := options.pop(f"{key}_env", None)) is not None:
             options[key] = read_variable(variable, f"{key}_env")
     for header, variable in options.pop("headers_env", {}).items():
-        options.setdefault("headers", {})[header] = read_variable(variable, "headers_env", header)
+        options.setdefault("headers", {})[header] = Secret(read_variable(variable, "headers_env", header))
     spec = options.pop("model")
     try:
         return provider(spec, **options)
@@ -101,17 +104,30 @@ def _provider(table: schema.ProviderTable, limits: Limits | None) -> Provider:
         raise
 
 
-def _limited(providers: Any, limits: Limits | None) -> Any:
-    """A chain that replaces the configured one keeps its limits. An adapter is already made, with its own."""
-    if limits is None:
-        return providers
-    if isinstance(providers, str):
-        return provider(providers, limits=limits)
-    if isinstance(providers, Pool):
-        return Pool(_limited(providers.providers, limits), providers.weights)
-    return (
-        [_limited(item, limits) for item in providers] if isinstance(providers, list | tuple) else providers
-    )
+def _in_place_of(config: schema.Config, overrides: Mapping[str, Any], limits: Limits | None) -> Any:
+    """The chain that replaces the configured one. An adapter in it is already made, with its own setup."""
+    headers = (overrides.get("defaults") or {}).get("headers") or {}
+
+    def make(spec: str) -> str | Provider:
+        own = _of_vendor(config.providers or [], vendor_of(spec), limits)
+        found = inherit(spec, list(zip(chain_names(own), own, strict=True)), headers)
+        return found or (spec if limits is None else provider(spec, limits=limits))
+
+    return replace_strings(overrides["providers"], make)
+
+
+def _of_vendor(
+    entries: list[Any], vendor: str | None, limits: Limits | None, key: str = "providers"
+) -> list[Provider]:
+    """Other vendors' providers are not made, so their variables need not be set."""
+    made: list[Provider] = []
+    for index, entry in enumerate(entries):
+        with at(key, index):
+            if isinstance(entry, schema.PoolTable):
+                made += _of_vendor(entry.pool, vendor, limits, "pool")
+            elif vendor is not None and vendor_of(entry.model) == vendor:
+                made.append(_provider(entry, limits))
+    return made
 
 
 def _state(options: dict[str, Any]) -> object:

@@ -124,6 +124,20 @@ class Provider:
         moved._locate()
         return moved
 
+    def for_model(self, model: str) -> Self:
+        """A copy that asks the same endpoint for another model."""
+        other = copy.copy(self)
+        other.model = model
+        other._locate()
+        return other
+
+    def keywords(self) -> dict[str, Any]:
+        """What gives an adapter of another format the same setup."""
+        same = ("api_key", "headers", "extra_body", "defaults", "limits")
+        given = {"base_url": self._given_url, "name": self.given_name, "quirks": self._own_quirks}
+        vendor = self.vendor if self._given_vendor else None
+        return {**{name: getattr(self, name) for name in same}, **given, "vendor": vendor}
+
     @property
     def base_url(self) -> str:
         return self.endpoint.base_url

@@ -24,7 +24,7 @@ class Roster:
         groups = [
             [_adapter(item) for item in p.providers] if isinstance(p, Pool) else [_adapter(p)] for p in places
         ]
-        names = iter(_names([adapter for group in groups for adapter in group]))
+        names = iter(chain_names([adapter for group in groups for adapter in group]))
         twins: Counter[tuple[str, str]] = Counter()
 
         def make(adapter: Provider) -> Target:
@@ -65,7 +65,7 @@ def _adapter(item: object) -> Provider:
     raise ConfigurationError(f"a provider is a 'vendor:model' string or an adapter, not {what}")
 
 
-def _names(adapters: list[Provider]) -> list[str]:
+def chain_names(adapters: list[Provider]) -> list[str]:
     """Keys and settings are looked up by name, so two endpoints must never share one."""
     owners: dict[str, str] = {}
     for adapter in adapters:

@@ -7,6 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from llmclient.providers.base import Provider
+from llmclient.targets.inherit import inherit, replace_strings
 from llmclient.targets.pool import Providers
 from llmclient.targets.roster import Roster
 from llmclient.targets.target import Setup
@@ -35,7 +37,7 @@ class Rosters:
 
     @contextlib.contextmanager
     def override(self, providers: Providers) -> Iterator[None]:
-        self._overrides.append(roster := Roster(providers, self._setup))
+        self._overrides.append(roster := self._in_place_of_own(providers))
         try:
             yield
         finally:
@@ -45,7 +47,7 @@ class Rosters:
         if self._overrides and (latest := self._overrides[-1:]):
             return latest[0]
         if "providers" in options:
-            return Roster(options["providers"], self._setup)
+            return self._in_place_of_own(options["providers"])
         tenant = options.get("tenant") or self._setup.defaults.get("tenant")
         if tenant is None or tenant.providers is None:
             return self._own or self.own()
@@ -53,3 +55,12 @@ class Rosters:
             return self._for_tenant(tenant.id, tenant.providers)
         except TypeError:  # Something in it cannot be hashed, and so is no provider.
             return self._for_tenant.__wrapped__(tenant.id, tenant.providers)
+
+    def _in_place_of_own(self, providers: Providers) -> Roster:
+        """Only for chains that the operator gives. A tenant's must get none of the operator's setup."""
+
+        def make(spec: str) -> str | Provider:
+            chain = [(target.name, target.provider) for target in self.own().targets]
+            return inherit(spec, chain, self._setup.defaults.get("headers", {})) or spec
+
+        return Roster(replace_strings(providers, make), self._setup)
