@@ -12,7 +12,13 @@ from llmclient.calls.patience import generate_patiently
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Services
 from llmclient.core import runtime
-from llmclient.core.errors import InvalidRequestError, LlmError
+from llmclient.core.errors import (
+    AllProvidersFailedError,
+    AuthenticationError,
+    BillingError,
+    InvalidRequestError,
+    LlmError,
+)
 from llmclient.core.messages import ChatMessage
 from llmclient.core.policies import is_count
 from llmclient.core.prompt import Prompt, read_prompt
@@ -23,6 +29,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 Prompts: TypeAlias = Iterable[Prompt] | AsyncIterable[Prompt]
+_LOCKED_OUT_LIMIT = 3  # A gateway may refuse a single prompt with a 403, so one result proves little.
 
 
 class BulkResult(msgspec.Struct, Generic[T_co], frozen=True):
@@ -31,6 +38,12 @@ class BulkResult(msgspec.Struct, Generic[T_co], frozen=True):
     index: int
     response: Response[T_co] | None
     error: Exception | None  # An `LlmError`, unless the caller's own code raised.
+
+
+class HandedOver(AsyncIterable[Prompt]):
+    """Prompts that another thread reads. The job takes all that were read, so that each has a result."""
+
+    enough = False  # The job sets this to ask that thread to read no more, and to end the iterable.
 
 
 class Bulk(Generic[T_co]):
@@ -84,7 +97,8 @@ class _Job:
     """One task reads the prompts, and one answers each. They belong to no task group of the caller's."""
 
     _failure: BaseException | None = None  # Owed to the caller after the last result.
-    _all_read = _cancelled = False
+    _all_read = _cancelled = _reading_stopped = False
+    _locked_out = 0  # Results in a row for which no provider's key or account worked.
     _progress: "Progress | None" = None
 
     def __init__(
@@ -103,7 +117,8 @@ class _Job:
             from llmclient.core.progress import Progress
 
             self._progress = Progress(len(prompts) if isinstance(prompts, Sized) else None)
-        self._spawn(functools.partial(self._feed, prompts))
+        self._prompts = prompts
+        self._spawn(self._feed)
 
     async def next(self) -> BulkResult[Any]:
         while self._tasks and not self._results and not self._cancelled:
@@ -131,16 +146,20 @@ class _Job:
             while self._tasks:
                 await self._change()
 
-    async def _feed(self, prompts: Prompts) -> None:
-        index = 0
+    async def _feed(self) -> None:
+        prompts, index = self._prompts, 0
         await self._slots.acquire()  # Always before reading, so that no prompt is taken and left waiting.
         if isinstance(prompts, AsyncIterable):
             async for prompt in prompts:
                 await self._begin(index, prompt)
+                if self._reading_stopped:
+                    return
                 index += 1
         else:
             for index, prompt in enumerate(prompts):
                 await self._begin(index, prompt)
+                if self._reading_stopped:
+                    return
         self._all_read = True
 
     async def _begin(self, index: int, prompt: Prompt) -> None:
@@ -162,18 +181,31 @@ class _Job:
             self._finish(BulkResult(index, response, None))
 
     def _finish(self, result: BulkResult[Any]) -> None:
+        self._locked_out = self._locked_out + 1 if result.error and _is_locked_out(result.error) else 0
+        if self._locked_out == _LOCKED_OUT_LIMIT and self._failure is None:
+            self._failure = result.error
+            self._stop_reading()
         self._results.append(result)
         self._notify()
         if self._progress is not None:
             attempts = getattr(result.response or result.error, "attempts", ())
             self._progress.add(attempts, failed=result.error is not None)
 
+    def _stop_reading(self) -> None:
+        if isinstance(self._prompts, HandedOver):
+            self._prompts.enough = True
+            return
+        self._reading_stopped = True
+        if cancel := self._tasks.get(self._feed):  # It may be waiting for a prompt that never comes.
+            cancel()
+
     def _spawn(self, work: runtime.Work) -> None:
         async def guarded() -> None:
             try:
                 await work()
             except anyio.get_cancelled_exc_class():
-                self.cancel()  # If it came from elsewhere, the rest must not wait for this task's slot.
+                if not (self._reading_stopped and work == self._feed):
+                    self.cancel()  # If it came from elsewhere, the rest must not wait for this task's slot.
                 raise
             except GeneratorExit:
                 raise
@@ -197,3 +229,13 @@ class _Job:
         if self._changed is not None:
             self._changed.set()
             self._changed = None
+
+
+def _is_locked_out(error: Exception) -> bool:
+    """Whether every provider refused the key or the account."""
+    if not isinstance(error, LlmError):
+        return False
+    errors = error.errors if isinstance(error, AllProvidersFailedError) else (error,)
+    # After a prompt has queued, the error tells only of the providers that it queued for.
+    last = {(one.provider, one.model): one.error for one in error.attempts if one.outcome != "skipped"}
+    return all(isinstance(one, AuthenticationError | BillingError) for one in (*errors, *last.values()))

@@ -6,7 +6,7 @@ import functools
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar
 
-from llmclient.calls.bulk import Bulk, BulkResult, Prompts
+from llmclient.calls.bulk import Bulk, BulkResult, HandedOver, Prompts
 from llmclient.core.errors import LlmError
 from llmclient.core.prompt import Prompt
 from llmclient.sync.bridge import Bridge
@@ -32,10 +32,10 @@ class SyncBulk(Generic[T_co]):
         self._bridge = bridge
         self._client = client  # Dropping the client would stop the bridge.
         self._room = concurrency
-        self._queue: asyncio.Queue[Any] = asyncio.Queue()
+        self._inbox = _Inbox()
         lazy = isinstance(prompts, Iterable) and not isinstance(prompts, Sequence | dict)
         self._unread: Iterator[Prompt] | None = iter(prompts) if lazy else None
-        self._bulk = start(_handed_over(self._queue) if lazy else prompts)
+        self._bulk = start(self._inbox if lazy else prompts)
 
     def __enter__(self) -> Self:
         return self
@@ -50,14 +50,14 @@ class SyncBulk(Generic[T_co]):
         while self._unread is not None and self._room:
             self._room -= 1
             try:
-                item: Any = next(self._unread, _END)
+                item: Any = _END if self._inbox.enough else next(self._unread, _END)
             except Exception as error:
                 item = error
             if item is _END or isinstance(item, Exception):
                 self._unread = None
             # A copy, since a generator may change its list for the next prompt.
             item = list(item) if isinstance(item, list) else item
-            self._bridge.call_soon(functools.partial(self._queue.put_nowait, item))
+            self._bridge.call_soon(functools.partial(self._inbox.queue.put_nowait, item))
         result = self._bridge.run(anext(self._bulk, None))
         if result is None:
             raise StopIteration
@@ -71,8 +71,12 @@ class SyncBulk(Generic[T_co]):
             self._bridge.run(self._bulk.aclose())
 
 
-async def _handed_over(queue: "asyncio.Queue[Any]") -> AsyncIterator[Prompt]:
-    while (item := await queue.get()) is not _END:
-        if isinstance(item, Exception):
-            raise item
-        yield item
+class _Inbox(HandedOver):
+    def __init__(self) -> None:
+        self.queue: asyncio.Queue[Any] = asyncio.Queue()
+
+    async def __aiter__(self) -> AsyncIterator[Prompt]:
+        while (item := await self.queue.get()) is not _END:
+            if isinstance(item, Exception):
+                raise item
+            yield item

@@ -10,6 +10,7 @@ import pytest
 
 from tests.cli.helpers import echo, said, wait_until
 from tests.support.formats import CHAT
+from tests.support.server import json_reply
 
 BATCH = ("batch", "in.jsonl", "-o", "out.jsonl")
 IN, OUT = Path("in.jsonl"), Path("out.jsonl")
@@ -216,3 +217,26 @@ def test_a_terminal_shows_progress(on_terminal, server):
     gate.set()
     status, shown = terminal.finish()
     assert status == 1 and "2 of 3 answered" in shown
+
+
+def test_a_bad_key_stops_the_batch_and_the_next_run_resumes(cli, server):
+    write(*[f"q{number}" for number in range(60)])
+    server.script(*[echo] * 5, CHAT.failure(401, "The key was revoked."))
+    result = cli(*BATCH, "--concurrency", "4")
+    assert result.status == 1 and len(result.err.splitlines()) == 1
+    for said_why in ("no provider's key or account works", "revoked", "5 of 60 answered", "resume"):
+        assert said_why in result.err
+    assert len(results()) == len(server.requests) < 20
+    server.script(echo)
+    server.requests.clear()
+    assert cli(*BATCH).status == 0
+    assert (contents(), len(server.requests)) == ([f"re: q{number}" for number in range(60)], 55)
+
+
+def test_cut_answers_are_counted(cli, server):
+    write("a", "b")
+    cut = CHAT.whole("Half")
+    cut["choices"][0]["finish_reason"] = "length"
+    server.script(echo, json_reply(cut))
+    result = cli(*BATCH)
+    assert (result.status, result.err) == (0, "2 of 2 answered, 1 cut short or refused\n")

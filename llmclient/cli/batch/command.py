@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from llmclient import InvalidRequestError, LlmClient, LlmError, Prompt, Response
+from llmclient import InvalidRequestError, LlmClient, LlmError, Prompt, ProviderError, Response
 from llmclient.cli import options, terminal
 from llmclient.cli.batch.rows import Row, Rows, open_rows
 from llmclient.cli.batch.tally import Tally
@@ -43,9 +43,16 @@ def batch(
         job = _Job(rows, results, system)
         has_bar = sys.stderr.isatty() and (output not in (None, "-") or not sys.stdout.isatty())
         with job.tally.bar() if has_bar else contextlib.nullcontext():
-            asyncio.run(job.run(client, concurrency, settings))
+            refusal = asyncio.run(job.run(client, concurrency, settings))
         if rows.has_changed():
             raise InvalidRequestError(f"{rows.name} changed while it was being read: run the batch again")
+    if refusal is not None:
+        advice = "" if output in (None, "-") else " Mend that, and run the same command to resume."
+        terminal.complain(
+            f"stopped, since no provider's key or account works: {terminal.one_line(refusal)}. "
+            f"{job.tally.counts()}.{advice}"
+        )
+        raise typer.Exit(1)
     if job.tally.failed:
         terminal.complain(job.tally.summary())
         raise typer.Exit(1)
@@ -62,10 +69,17 @@ class _Job:
             earlier += is_answered
         self.tally = Tally(total, earlier)
 
-    async def run(self, client: LlmClient, concurrency: int, settings: dict[str, Any]) -> None:
+    async def run(
+        self, client: LlmClient, concurrency: int, settings: dict[str, Any]
+    ) -> ProviderError | None:
+        """Give the error that stopped the batch, if no key or account worked."""
         async with client, client.generate_many(self._prompts(), concurrency=concurrency, **settings) as bulk:
-            async for result in bulk:
-                self._finish(self._in_flight.pop(result.index), result.response, result.error)
+            try:
+                async for result in bulk:
+                    self._finish(self._in_flight.pop(result.index), result.response, result.error)
+            except ProviderError as error:
+                return error
+        return None
 
     async def _prompts(self) -> AsyncIterator[Prompt]:
         self._results.begin()  # Only now, when the options and the keys have passed.
@@ -110,4 +124,6 @@ class _Job:
                 "fingerprint": row.fingerprint(self._system),
             }
         )
+        if response is not None and response.finish_reason in ("length", "content_filter"):
+            self.tally.incomplete += 1
         self.tally.add(row.line, getattr(response or error, "attempts", ()), error)

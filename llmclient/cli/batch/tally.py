@@ -13,6 +13,7 @@ class Tally:
     def __init__(self, total: int, earlier: int) -> None:
         self.total, self.earlier = total, earlier
         self.answered = self.failed = 0
+        self.incomplete = 0  # Answers that were cut at the token limit, or refused.
         self._first_failure: tuple[int, str] | None = None
         self._spent = Decimal(0)
         self._unpriced = False
@@ -30,9 +31,12 @@ class Tally:
             self._unpriced |= cost is None
         self._advance()
 
-    def summary(self) -> str:
+    def counts(self) -> str:
         earlier = f" ({self.earlier:,} by an earlier run)" if self.earlier else ""
-        text = f"{self.earlier + self.answered:,} of {self.total:,} answered{earlier}{self._details()}"
+        return f"{self.earlier + self.answered:,} of {self.total:,} answered{earlier}{self._details()}"
+
+    def summary(self) -> str:
+        text = self.counts()
         if self._first_failure is not None:
             text += "; line {}: {}".format(*self._first_failure)
         return text
@@ -40,7 +44,8 @@ class Tally:
     def _details(self) -> str:
         failed = f", {self.failed:,} failed" if self.failed else ""
         spent = f", {'at least ' if self._unpriced else ''}${self._spent:.4f}" if self._spent else ""
-        return failed + spent
+        incomplete = f", {self.incomplete:,} cut short or refused" if self.incomplete else ""
+        return incomplete + failed + spent
 
     @contextlib.contextmanager
     def bar(self) -> Iterator[None]:
