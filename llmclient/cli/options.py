@@ -24,7 +24,7 @@ Providers = Annotated[
 Config = Annotated[
     str | None, typer.Option("--config", "-c", metavar="FILE", envvar="LLMCLIENT_CONFIG", help="A TOML file.")
 ]
-Words = Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="- waits for standard input.")]
+Words = Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="- reads a terminal's input too.")]
 Attachments = Annotated[
     list[str] | None,
     typer.Option("--attach", "-a", metavar="FILE|URL", help="An image, a PDF, audio or text. Repeatable."),

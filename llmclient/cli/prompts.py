@@ -2,12 +2,11 @@
 
 import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from llmclient import ChatMessage, InvalidRequestError, Media, Text
-from llmclient.cli.piped import has_input
+from llmclient.cli.piped import read_input
 
 
 def read_turn(words: list[str] | None, attachments: list[str] | None) -> ChatMessage:
@@ -15,12 +14,8 @@ def read_turn(words: list[str] | None, attachments: list[str] | None) -> ChatMes
     parts = [attachment(source) for source in attachments or ()]
     words = words or []
     question = " ".join(word for word in words if word != "-")
-    only_source = not words and not parts and sys.stdin is not None and not sys.stdin.isatty()
-    piped = ""
-    if sys.stdin is not None and ("-" in words or only_source or has_input()):
-        if (read := _as_text(sys.stdin.buffer.read())) is None:
-            raise InvalidRequestError("standard input is not UTF-8 text: give other files with --attach")
-        piped = read
+    if (piped := _as_text(read_input(asked_for="-" in words))) is None:
+        raise InvalidRequestError("standard input is not UTF-8 text: give other files with --attach")
     text = "\n\n".join(piece for piece in (piped, question) if piece.strip())
     if not text and not parts:
         raise InvalidRequestError("there is no prompt: give one as an argument, or pipe it in")

@@ -35,20 +35,30 @@ def test_piped_text_goes_before_the_prompt(cli, server, words, sent):
     assert said(server.requests[0]) == sent
 
 
-def test_an_idle_inherited_input_is_not_waited_for(start):
-    process = start("ask", "Hi")
-    assert process.wait(60) == 0
-    assert process.stdout.read() == b"re: Hi\n" and b"is not read" in process.stderr.read()
+def test_a_wait_for_input_is_explained_and_loses_nothing(start, server):
+    process = start("ask", "Hi")  # Its parent holds the pipe, as a job runner or `uv run` does.
+    notice = process.stderr.readline()
+    assert b"waiting for standard input" in notice and b"< /dev/null" in notice
+    assert (process.poll(), server.requests) == (None, [])
+    assert process.communicate(b"late", timeout=60) == (b"re: late\n\nHi\n", b"")
 
 
-def test_a_slow_pipeline_is_waited_for():
-    hurried = (
-        "import llmclient.cli as c, llmclient.cli.piped as p, os; p._GRACE = 0.1; os.mkdir('up'); c.main()"
-    )
-    slow = "until [ -d up ]; do sleep 0.05; done; sleep 2; echo late"
-    line = f"({slow}) | {shlex.join([COMMAND[0], '-c', hurried])} ask Hi"
-    result = subprocess.run(line, shell=True, capture_output=True, timeout=60)
-    assert (result.stdout, result.stderr) == (b"re: late\n\nHi\n", b"")
+def test_a_slow_pipeline_is_waited_for_under_a_wrapper():
+    wrapper = [COMMAND[0], "-c", "import subprocess, sys; subprocess.run(sys.argv[1:])"]
+    slow = "until [ -s err ]; do sleep 0.05; done; echo late"
+    line = f"({slow}) | {shlex.join([*wrapper, *COMMAND])} ask Hi 2> err"
+    assert subprocess.run(line, shell=True, capture_output=True, timeout=60).stdout == b"re: late\n\nHi\n"
+
+
+def test_the_provider_option_keeps_the_configured_endpoint(cli, serve, server, monkeypatch):
+    gateway = serve(CHAT.answer("Yes."))
+    monkeypatch.setenv("OFFICE_KEY", "office-key-1")
+    table = f'model = "vllm:big"\nbase_url = "{gateway.url}/v1"\napi_key_env = "OFFICE_KEY"'
+    Path("llm.toml").write_text(f"[[providers]]\n{table}")
+    assert cli("ask", "-c", "llm.toml", "-p", "vllm:small", "Hi").out == "Yes.\n"
+    [request] = gateway.requests
+    assert (request.json["model"], request.headers["authorization"]) == ("small", "Bearer office-key-1")
+    assert server.requests == []
 
 
 def test_attachments(cli, server):
