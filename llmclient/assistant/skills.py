@@ -48,14 +48,15 @@ class LoadedSkill(msgspec.Struct, frozen=True):
 class SkillLibrary:
     """Reads `<root>/<name>/SKILL.md`, off the event loop and with nothing cached.
 
-    A skill's body is cut at `max_chars`, and that of each skill in its `see_also` at `see_also_chars`.
+    A skill is sent whole. If you set `max_chars`, its body is cut there, with a note. `see_also_chars` does
+    the same for each skill in its `see_also`.
     """
 
     def __init__(
-        self, root: str | os.PathLike[str], *, max_chars: int = 4000, see_also_chars: int = 2000
+        self, root: str | os.PathLike[str], *, max_chars: int | None = None, see_also_chars: int | None = None
     ) -> None:
-        if not (is_count(max_chars) and is_count(see_also_chars)):
-            raise ConfigurationError("max_chars and see_also_chars must be whole numbers, 1 or more")
+        if not all(limit is None or is_count(limit) for limit in (max_chars, see_also_chars)):
+            raise ConfigurationError("max_chars and see_also_chars must be whole numbers, 1 or more, or None")
         self._root = Path(root).absolute()
         self._max_chars = max_chars
         self._see_also_chars = see_also_chars
@@ -86,7 +87,7 @@ class SkillLibrary:
         texts, notes = [], []
         for each, limit in shown:
             body = each.body
-            if len(body) > limit:
+            if limit is not None and len(body) > limit:
                 body = f"{body[:limit]}\n[The rest was cut.]"
                 notes.append(Note("skill_cut", f"the skill {each.name!r} was cut at {limit} characters"))
             texts.append(tagged("skill", f"Name: {each.name}\n{body}", "\n"))

@@ -15,10 +15,10 @@ SKILL = f"---\ndescription: Café tides.\nallowed-tools: [tide]\nsee_also:\n  - 
 
 @pytest.fixture
 def skilled(scripted, tmp_path):
-    def make(*turns, tools=(tide, wind), **skills):
+    def make(*turns, tools=(tide, wind), limits=None, **skills):
         for name, text in skills.items():
             write_skill(tmp_path, name, text)
-        return scripted(*turns, "Yes.", tools=tools, skills=SkillLibrary(tmp_path))
+        return scripted(*turns, "Yes.", tools=tools, skills=SkillLibrary(tmp_path, **(limits or {})))
 
     return make
 
@@ -36,10 +36,46 @@ async def test_a_skill_is_preloaded_with_one_level_of_see_also(skilled):
     assert (system_sent(server), offered(server)) == (None, ["tide", "wind"])
 
 
+async def test_long_skills_are_sent_whole(skilled):
+    tides, wind = (
+        "\n".join(f"{n}. Read the {gauge} gauge." for n in range(30_000)) for gauge in ("tide", "wind")
+    )
+    assistant, server = skilled(tides=f"---\nsee_also: wind\n---\n{tides}", wind=wind)
+    reply = await assistant.reply("Hi", skill="tides")
+    assert (
+        system_sent(server)
+        == f"<skill>\nName: tides\n{tides}\n</skill>\n\n<skill>\nName: wind\n{wind}\n</skill>"
+    )
+    assert codes(reply) == []
+
+
+async def test_trimming_the_history_leaves_a_skill_whole(skilled):
+    body = "Mind the sandbank. " * 900 + "Anchor last."
+    assistant, server = skilled(a=body)
+    reply = await assistant.reply("Hi", skill="a", max_context_tokens=100)
+    assert (body in system_sent(server), codes(reply)) == (True, ["history_over_limit"])
+
+
+@pytest.mark.parametrize(("limit", "sent"), [("max_chars", [10, 9000]), ("see_also_chars", [9000, 10])])
+async def test_a_limit_cuts_only_what_it_is_for(skilled, limit, sent):
+    assistant, server = skilled(a="---\nsee_also: b\n---\n" + "é" * 9000, b="ß" * 9000, limits={limit: 10})
+    reply = await assistant.reply("Hi", skill="a")
+    assert ([system_sent(server).count(letter) for letter in "éß"], codes(reply)) == (sent, ["skill_cut"])
+
+
+@pytest.mark.parametrize("limit", ["max_chars", "see_also_chars"])
+@pytest.mark.parametrize("value", [0, -1, 1.5, True, "100"])
+def test_a_limit_must_be_a_count(tmp_path, limit, value):
+    with pytest.raises(ConfigurationError, match="whole numbers, 1 or more"):
+        SkillLibrary(tmp_path, **{limit: value})
+
+
 @pytest.mark.parametrize("over", [0, 1])
-async def test_long_bodies_are_cut_with_a_note(skilled, over):
+async def test_bodies_over_a_limit_that_was_set_are_cut_with_a_note(skilled, over):
     assistant, server = skilled(
-        a="---\nsee_also: [a, b, b]\n---\n" + "é" * (4000 + over), b="ß" * (2000 + over)
+        a="---\nsee_also: [a, b, b]\n---\n" + "é" * (4000 + over),
+        b="ß" * (2000 + over),
+        limits={"max_chars": 4000, "see_also_chars": 2000},
     )
     reply = await assistant.reply("Hi", skill="a")
     assert [system_sent(server).count(text) for text in ("é", "ß", "cut")] == [4000, 2000, 2 * over]
