@@ -20,7 +20,7 @@ from llmclient.core.errors import ConfigurationError
 from llmclient.core.secrets import scrub
 from llmclient.state.redis.messages import Batch, Reply
 
-_PARTS = ("basics", "calendar", "queues", "health", "meters", "budgets", "main")
+_PARTS = ("basics", "calendar", "queues", "health", "meters", "lives", "budgets", "main")
 SCRIPT = "\n".join(
     (resources.files("llmclient.state.redis") / "lua" / f"{part}.lua").read_text("utf-8") for part in _PARTS
 )

@@ -158,6 +158,17 @@ class Leave(msgspec.Struct, tag="leave"):
 Update = Settle | Renew | Pause | Leave
 
 
+Figure = tuple[str, str, str]  # Refunds, tokens and nano-dollars, as digits.
+
+
+class Spending(msgspec.Struct, frozen=True, gc=False):
+    """What an account has spent in one period, in each of its lives. lua/lives.lua explains those."""
+
+    per: str
+    ends: int
+    lives: dict[str, Figure]
+
+
 class Batch(msgspec.Struct):
     prefix: str
     worker: str
@@ -168,6 +179,9 @@ class Batch(msgspec.Struct):
     updates: list[Update]
     asks: list[Ask]
     looks: list[str]  # Health keys to report on, beside those of the updates and asks.
+    stamp: str  # Unique to this batch. It names any life that the batch begins.
+    seen: dict[str, Spending]  # By account, for Redis to put back whatever it has lost of it.
+    remembers: bool  # The worker has seen some spending, so the reply must name the store.
 
 
 class Verdict(msgspec.Struct):
@@ -197,3 +211,6 @@ class Reply(msgspec.Struct):
     verdicts: dict[str, Verdict]
     health: dict[str, Health]  # A key that is left out is healthy.
     news: dict[int, int]  # By update: the failures that began a rest, or 0 for a recovery.
+    now: int
+    spending: dict[str, Spending]  # Of each account that the batch touched.
+    store: str | None = None  # It changes whenever Redis may have lost data.

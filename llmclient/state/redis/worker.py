@@ -28,6 +28,7 @@ from llmclient.state.redis.messages import (
     millis,
 )
 from llmclient.state.redis.places import Places
+from llmclient.state.redis.seen import Seen
 from llmclient.state.waiting import Lines
 
 BATCH_SIZE = 200  # Redis serves nobody else while a script runs.
@@ -71,6 +72,7 @@ class Worker:
         self._first = 1  # The number of the first update owed.
         self._unshared: deque[Settle] = deque()  # The last minute's calls that Redis never heard of.
         self._looks: set[str] = set()
+        self._seen = Seen()
         self._era = 0
         self._renewed = self._failed = self.clock()
         self._answered: float | None = None
@@ -78,11 +80,11 @@ class Worker:
 
     @property
     def owes(self) -> bool:
-        return bool(self._owed)
+        return bool(self._owed or self._seen.due)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._held or self._owed or self.places)
+        return bool(self._held or self.owes or self.places)
 
     @property
     def is_known_away(self) -> bool:
@@ -159,12 +161,26 @@ class Worker:
                 asks = []
             looks, self._looks = [*self._looks], set()
             now, lease = millis(self.clock()), millis(self.lease_seconds)
+            keys = {*self.names.of_worker(self.id), *looks}
+            for message in (*updates, *[ask.lease for ask in asks]):
+                keys.update(message.keys())
+            seen = self._seen.to_send(keys, BATCH_SIZE) if self._seen else {}
             batch = Batch(
-                self.names.prefix, self.id, self._era, now, lease, self._first, updates, asks, looks
+                self.names.prefix,
+                self.id,
+                self._era,
+                now,
+                lease,
+                self._first,
+                updates,
+                asks,
+                looks,
+                stamp=self.lease_id(),
+                seen=seen,
+                remembers=bool(self._seen),
             )
-        keys = {*self.names.of_worker(self.id), *looks}
-        for message in (*updates, *[ask.lease for ask in asks]):
-            keys.update(message.keys())
+        for account in seen:
+            keys.update((account, f"{account}:leases"))
         return keys, batch
 
     def confirm(self, batch: Batch, reply: Reply) -> None:
@@ -179,6 +195,7 @@ class Worker:
                 self._first += 1
             if reply.health or self.mirror.knows_of_trouble:
                 self._learn(batch, reply)
+            store_changed = self._seen.learn(batch, reply)
             now = self.clock()
             since = None if self._answered is None else batch.sent - millis(self._answered)
             forgotten = not reply.known and since is not None and 0 <= since < millis(_RECORD_LASTS)
@@ -188,8 +205,11 @@ class Worker:
                 self._owed.extend(map(_Owed, self._unshared))
                 self._unshared.clear()
             if forgotten:
-                log.warning("Redis at %s has lost its data: budgets start again from nothing", self._place)
-            if self.away or forgotten:
+                log.warning(
+                    "Redis at %s has lost its data: workers restore the spending that they last saw",
+                    self._place,
+                )
+            if self.away or forgotten or store_changed:
                 self.away = False
                 self._renew()
 

@@ -29,6 +29,11 @@ class RedisWorld(World):
         self._workers.append(RedisState(self._url, prefix=self._prefix, timeout=30, lease=lease))
         return self._workers[-1]
 
+    def flush(self):
+        """Lose every key but the clock."""
+        self._admin.flushall()
+        self.now = self._now
+
     def kill(self, state):
         self._workers.remove(state)
         state._worker._held.clear()  # So that it renews nothing.

@@ -119,13 +119,33 @@ def test_a_concurrency_limit_is_reached_never_passed_and_shared_out(server, work
 
 
 @pytest.mark.parametrize("max_tokens", [10, None])
-def test_a_budget_is_used_up_and_never_overspent(server, workers, provider, max_tokens):
-    workers.start(provider, lanes=8, calls=150, budget=2, max_tokens=max_tokens, pause=0.02)
-    outcomes = workers.outcomes()
+def test_a_budget_is_used_up_and_never_overspent(server, provider, max_tokens):
+    # Workers of an earlier test would restore its spending.
+    with contextlib.closing(Workers(server, lease=30)) as workers:
+        workers.start(provider, lanes=8, calls=150, budget=2, max_tokens=max_tokens, pause=0.02)
+        outcomes = workers.outcomes()
     spent = len(provider.requests) * Decimal("0.025")  # 11 tokens in and 7 out.
     assert set(outcomes) == {"answered", "BudgetExceededError"}
     assert Decimal("1.8") < spent <= 2
     assert server.admin.hget("{llmclient}:v1:budget:shop:day", "spent_nanos") == str(int(spent * 10**9))
+
+
+def test_a_budget_that_is_used_up_stays_so_when_redis_restarts_empty(own_server, provider):
+    job = {"lanes": 4, "calls": 40, "budget": 1, "max_tokens": 10, "pause": 0.02}
+    with contextlib.closing(Workers(own_server, lease=30)) as workers:
+        # The later jobs spend what is left, and then show each worker the whole total.
+        for each in (job, {**job, "lanes": 1}, {**job, "lanes": 1, "calls": 1}):
+            workers.start(provider, **each)
+            workers.outcomes()
+        answered = len(provider.requests)
+        own_server.kill()
+        own_server.start()
+        workers.start(provider, **job)
+        assert workers.outcomes() == {"BudgetExceededError": 160}
+    assert 36 < len(provider.requests) == answered <= 40
+    assert own_server.admin.hget("{llmclient}:v1:budget:shop:day", "spent_nanos") == str(
+        answered * 25_000_000
+    )
 
 
 def test_a_provider_that_one_worker_rested_is_spared_by_the_others(server, workers, provider, serve):

@@ -31,16 +31,27 @@ local function halves(total)
   return tonumber(string.sub(total, 1, -10)) or 0, tonumber(string.sub(total, -9))
 end
 
-local function plus(total, amount)
-  local high, low = halves(total)
-  local rest = math.fmod(amount, BILLION)
-  low = low + rest
-  high = high + (amount - rest) / BILLION + math.floor(low / BILLION)
-  low = low % BILLION
+-- A total is never less than nothing.
+local function joined(high, low)
+  high, low = high + math.floor(low / BILLION), low % BILLION
   if high < 0 then
     return '0'
   end
   return high == 0 and digits(low) or string.format('%.0f%09.0f', high, low)
+end
+
+local function plus(total, amount)
+  local high, low = halves(total)
+  local rest = math.fmod(amount, BILLION)
+  return joined(high + (amount - rest) / BILLION, low + rest)
+end
+
+-- The total, with one total that is part of it replaced by another.
+local function swapped(total, old, new)
+  local high, low = halves(total)
+  local old_high, old_low = halves(old)
+  local new_high, new_low = halves(new)
+  return joined(high - old_high + new_high, low - old_low + new_low)
 end
 
 -- Exact whenever the difference is small enough to matter to one call.

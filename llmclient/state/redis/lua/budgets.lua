@@ -20,16 +20,21 @@ local function account_of(purse)
     return accounts[purse.key]
   end
   local key, leases = purse.key, purse.key .. ':leases'
-  local stored = call('HMGET', key, 'ends', 'spent_tokens', 'spent_nanos', 'reserved_tokens', 'reserved_nanos')
+  local stored = call('HMGET', key, 'ends', 'spent_tokens', 'spent_nanos', 'reserved_tokens', 'reserved_nanos',
+    'born', 'server', 'refunds', 'earlier')
   if (tonumber(stored[1]) or 0) <= now then
     call('DEL', key, leases)
     stored = { period_end(now, purse.per) }
   end
   local account = {
-    key = key, leases = leases, ends = tonumber(stored[1]),
+    key = key, per = purse.per, leases = leases, ends = tonumber(stored[1]),
     spent_tokens = stored[2] or '0', spent_nanos = stored[3] or '0',
     reserved_tokens = stored[4] or '0', reserved_nanos = stored[5] or '0',
+    born = stored[6], server = stored[7], refunds = stored[8] or '0', earlier = cjson.decode(stored[9] or '{}'),
   }
+  if not account.born or (account.server ~= server_id() and server_id() ~= '') then
+    begin_life(account)
+  end
   -- Nobody knows what a dead worker's attempt cost, so all that it reserved counts as spent.
   for _, lease in ipairs(call('ZRANGEBYSCORE', leases, '-inf', now)) do
     local tokens, nanos = reservation(account, lease)
@@ -80,7 +85,20 @@ end
 local function unreserve(account, lease)
   local tokens, nanos = reservation(account, lease)
   if tokens then
-    add(account, call('ZREM', account.leases, lease) == 1 and 'reserved' or 'spent', -tokens, -nanos)
+    if call('ZREM', account.leases, lease) == 1 then
+      add(account, 'reserved', -tokens, -nanos)
+    else
+      add(account, 'spent', -tokens, -nanos)
+      account.refunds = digits(call('HINCRBY', account.key, 'refunds', 1))
+    end
     call('HDEL', account.key, lease)
   end
+end
+
+local function spending_report()
+  local report = {}
+  for key, account in pairs(accounts) do
+    report[key] = { per = account.per, ends = account.ends, lives = lives_of(account) }
+  end
+  return report
 end

@@ -110,11 +110,20 @@ if call('EXISTS', batch.prefix .. 'superseded') == 1 then
 end
 
 local record = batch.prefix .. 'worker:' .. batch.worker
-local stored = call('HMGET', record, 'applied', 'era', 'news')
+local stored = call('HMGET', record, 'applied', 'era', 'news', 'born')
 local applied, era = tonumber(stored[1]) or 0, math.max(tonumber(stored[2]) or 0, batch.era)
+local born = stored[4] or batch.stamp
 -- The first write is the one that a full or read-only server refuses, so it comes before any other.
-call('HSET', record, 'era', era)
+call('HSET', record, 'era', era, 'born', born)
 call('PEXPIRE', record, DAY)
+
+-- This comes before any ask, so that none is granted from money that this worker knows to be spent.
+for key, seen in pairs(batch.seen) do
+  local account = seen.ends > now and account_of({ key = key, per = seen.per })
+  if account and account.ends == seen.ends then
+    restore(account, seen.lives)
+  end
+end
 
 -- Updates are numbered, so one that is sent again is skipped. Its news is kept until the worker has heard it.
 local news = {}
@@ -150,4 +159,8 @@ for _, key in ipairs(batch.looks) do
   health_of(key)
 end
 
-return cjson.encode({ known = stored[2] and true, verdicts = verdicts, health = health_report(), news = news })
+return cjson.encode({
+  known = stored[2] and true, verdicts = verdicts, health = health_report(), news = news,
+  now = now, spending = spending_report(),
+  store = (batch.remembers or next(accounts)) and born .. ' ' .. server_id() or nil,
+})
