@@ -9,7 +9,7 @@ import statistics
 import time
 from collections import Counter
 
-from llmclient import Attempt, Budget, Limits, LlmClient, LlmError, Tenant, provider
+from llmclient import Attempt, Budget, Limits, LlmClient, LlmError, MemoryState, Tenant, provider
 
 from .chaos import GROWTH, WIRES, left_over, memory
 from .command import run_on_engine
@@ -136,7 +136,7 @@ async def overhead(servers: Providers, engine: str) -> tuple[str, str, bool]:
     }
     quick = provider(f"openai:{MODELS['openai']}", base_url=await servers.add(QUICK), api_key=API_KEY)
     times: dict[str, list[float]] = {kind: [] for kind in kinds}
-    async with LlmClient(quick, engine=engine) as client:
+    async with LlmClient(quick, engine=engine, state=MemoryState()) as client:
         for _ in range(ROUNDS):
             for kind, who in kinds.items():
                 began = time.process_time()

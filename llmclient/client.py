@@ -55,7 +55,8 @@ class LlmClient:
         max_connections: The most connections to one host, for each event loop.
         breaker: When a failing provider rests. None turns resting off.
         on_attempt: Called with every `Attempt` as it ends.
-        state: Where health, limits and budgets are kept. The default is this client's own memory.
+        state: Where health, limits and budgets are kept. The default is this client's own memory,
+            for health and limits only: a tenant's budget needs `RedisState(url)` or `MemoryState()`.
         prices: Overrides the price table, by "provider:model", model or provider name.
         allow_private_hosts: Hosts, addresses or networks that a tenant's own chain may reach though they are
             not public.
@@ -95,6 +96,8 @@ class LlmClient:
         for name in ("providers", "session"):
             if name in self._defaults:
                 raise ConfigurationError(f"`{name}` cannot be a default: give it to each call")
+        self._has_chosen_state = state is not None
+        self._check_budget(self._defaults)
         self._services = Services(
             Gate(state or MemoryState(), max_connections),
             engines(engine, http_client, max_connections),
@@ -190,6 +193,7 @@ class LlmClient:
         from llmclient.calls.bulk import Bulk
 
         clean = read_options({**options, "output": output}, OPTIONS)
+        self._check_budget(clean)
         template = Call(self._rosters.choose(clean), [], clean, self._defaults, live=False)
         return Bulk(self._services, template, prompts, concurrency, progress)
 
@@ -199,7 +203,9 @@ class LlmClient:
         """Get a vector for each text, all from one model: that of the first provider that can embed."""
         from llmclient.calls.embedding import embed
 
-        return await embed(self._errand(read_options(options, EMBED_OPTIONS)), texts, dimensions)
+        clean = read_options(options, EMBED_OPTIONS)
+        self._check_budget(clean)
+        return await embed(self._errand(clean), texts, dimensions)
 
     async def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
         """Ask the first provider that can tell how many input tokens a prompt takes."""
@@ -231,6 +237,7 @@ class LlmClient:
         options = read_options(
             {"timeout": timeout, "tenant": tenant or self._defaults.get("tenant")}, OPTIONS
         )
+        self._check_budget(options)
         return await check_all(self._services, self._rosters.choose(options), options)
 
     def health(self, *, tenant: Tenant | None = None, operation: Operation = "generate") -> list[Health]:
@@ -276,7 +283,22 @@ class LlmClient:
         await self.aclose()
 
     def _run(self, prompt: Prompt, output: object, options: Mapping[str, Any], live: bool) -> Run:
-        return Run(self._services, self._call(prompt, output, options, live))
+        call = self._call(prompt, output, options, live)
+        if call.tenant is not None:
+            self._check_budget(call.options)
+        return Run(self._services, call)
+
+    def _check_budget(self, options: Mapping[str, Any]) -> None:
+        """A budget in memory is a weaker cap than it looks, so the user has to ask for that by name."""
+        tenant = options.get("tenant")
+        if tenant is not None and tenant.budget is not None and not self._has_chosen_state:
+            raise ConfigurationError(
+                f"tenant {tenant.id} has a budget, so the client needs a state to keep its spending in. "
+                "Pass state=RedisState(url) to share it between workers and keep it over restarts, or "
+                "state=MemoryState() to count in this process alone, from nothing at each start. "
+                'In a configuration file, set state.url or state = "memory"; '
+                "in variables, LLMCLIENT_STATE_URL or LLMCLIENT_STATE=memory"
+            )
 
     def _call(self, prompt: Prompt, output: object, options: Mapping[str, Any], live: bool) -> Call:
         clean = read_options(options if output is None else {**options, "output": output}, OPTIONS)

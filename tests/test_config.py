@@ -266,6 +266,8 @@ def test_the_schema_keeps_up_with_the_keywords():
         (ONE + "engine = 'curl'", "engine: must be 'aiohttp' or 'httpx'"),
         (ONE + "allow_private_hosts = ['http://a']", "allow_private_hosts: allow_private_hosts must be"),
         (ONE + "state.prefix = 'a'", "state.url: is missing"),
+        (ONE + "state = 'redis'", "state: must be 'memory'; for Redis"),
+        (ONE + "state = true", "state: must be 'memory'; for Redis"),
         (ONE + "state.url = 'nowhere'", "state: RedisState needs a URL"),
         (TABLE + "api_key_env = 'NO_SUCH'", "providers[0].api_key_env: the variable NO_SUCH is not set"),
         (TABLE + "headers_env.x-a = 'NO_SUCH'", "providers[0].headers_env.x-a: the variable NO_SUCH is not"),
@@ -353,11 +355,17 @@ def test_a_missing_file():
         ("BREAKER", "maybe", ": must be true or false"),
         ("DEFAULTS_REASONING", "max", ": must be 'off' or"),
         ("STATE_URL", SECRET, ": RedisState needs a URL"),
+        ("STATE", f"redis://:{SECRET}@a.example.com", ": must be 'memory'; for Redis"),
     ],
 )
 def test_a_mistake_names_its_variable(variables, name, value, message):
     variables(**{"TIMEOUT": "5", name: value})
     assert refusal(LlmClient.from_env).startswith(f"LLMCLIENT_{name}{message}")
+
+
+def test_the_state_cannot_be_both_memory_and_redis(variables):
+    variables(STATE="memory", STATE_URL=f"unix://:{SECRET}@/nowhere/redis.sock")
+    assert refusal(LlmClient.from_env) == "LLMCLIENT_STATE: set this or LLMCLIENT_STATE_URL, not both"
 
 
 def test_variables_that_are_not_settings_are_left_alone(variables):

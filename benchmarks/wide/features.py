@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 import llmclient
-from llmclient import Budget, ChatMessage, Limits, Media, Pool, Tenant, Text, ToolResult
+from llmclient import Budget, ChatMessage, Limits, Media, MemoryState, Pool, Tenant, Text, ToolResult
 
 from .. import content
 from ..manifest import Manifest
@@ -341,7 +341,7 @@ async def tenants(stage: Stage) -> Job:
         keys = {"primary": f"key-of-{id}"}
         return {"tenant": Tenant(id, credentials=keys, system=stage.text(30), limits=limits, budget=budget)}
 
-    return _repeating(stage, stage.client(), options=options)
+    return _repeating(stage, stage.client(state=MemoryState()), options=options)
 
 
 @feature()

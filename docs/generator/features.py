@@ -44,10 +44,7 @@ ROWS = [
     Row(f"local:{ANY}", REAL),
     Row(f"ollama:{ANY}", REAL),
     Row(f"llamacpp:{ANY}", REAL),
-    *(
-        Row(f"{name}:{ANY}", RECORDED)
-        for name in "openrouter groq deepseek mistral cerebras perplexity".split()
-    ),
+    *(Row(f"{name}:{ANY}", RECORDED) for name in "openrouter groq deepseek mistral cerebras".split()),
 ]
 ALIASES = {
     "google": "gemini",

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, StrictBool, StringConstraints
 
-from llmclient import Assistant, LlmClient, to_sse, tool
+from llmclient import Assistant, LlmClient, MemoryState, to_sse, tool
 
 from .conversations import Conversation, Conversations
 from .demo import demo_client
@@ -111,4 +111,13 @@ def create_app(client: LlmClient) -> FastAPI:
     return app
 
 
-app = create_app(LlmClient.from_env() if os.environ.get("LLMCLIENT_PROVIDERS", "").strip() else demo_client())
+def make_client() -> LlmClient:
+    if not os.environ.get("LLMCLIENT_PROVIDERS", "").strip():
+        return demo_client()
+    if any(name.startswith("LLMCLIENT_STATE") and value.strip() for name, value in os.environ.items()):
+        return LlmClient.from_env()
+    # Like the conversations, the shops' budgets then last only as long as this process.
+    return LlmClient.from_env(state=MemoryState())
+
+
+app = create_app(make_client())

@@ -2,7 +2,7 @@
 
 import re
 
-from llmclient import LlmClient, ToolCall, UnavailableError
+from llmclient import LlmClient, MemoryState, ToolCall, UnavailableError
 from llmclient.testing import FakeProvider, FakeRequest
 
 
@@ -14,7 +14,7 @@ def demo_client() -> LlmClient:
             fake.requests.clear()  # A fake keeps every request, and a server runs for long.
 
     # With a breaker, the primary would soon be rested, and not fail on cue.
-    return LlmClient(chain, breaker=None, on_attempt=forget)
+    return LlmClient(chain, breaker=None, on_attempt=forget, state=MemoryState())
 
 
 def primary(request: FakeRequest) -> list[object]:

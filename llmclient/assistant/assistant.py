@@ -118,4 +118,5 @@ class Assistant:
 
     def _steps(self, prompt: Prompt, options: dict[str, Any], live: bool) -> Steps:
         read = {**self._limits, **read_options(options, REPLY_OPTIONS)}
+        self._client._check_budget(read)  # Now, since a resumed reply runs tools before it calls the model.
         return Steps(self._client, self._profile, read_prompt(prompt), read, live)

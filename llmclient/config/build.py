@@ -14,6 +14,7 @@ from llmclient.core.policies import Breaker, Limits, Timeouts
 from llmclient.core.prices import Price
 from llmclient.core.secrets import Secret
 from llmclient.providers.base import Provider
+from llmclient.state.memory import MemoryState
 from llmclient.targets.inherit import inherit, replace_strings
 from llmclient.targets.pool import Pool
 from llmclient.targets.roster import chain_names
@@ -61,7 +62,9 @@ def _build(config: schema.Config, overrides: Mapping[str, Any]) -> dict[str, Any
         made["prices"] = {key: _value(price) for key, price in made["prices"].items()}
     with at("allow_private_hosts"):
         Guard(made.get("allow_private_hosts", ()))
-    if "state" in made:
+    if made.get("state") == "memory":
+        made["state"] = MemoryState()
+    elif "state" in made:
         with at("state"):
             made["state"] = _state(made["state"].given())
     return {**overrides, **made}

@@ -1,5 +1,6 @@
 """The `LLMCLIENT_*` variables. Each is named for its key in a file."""
 
+import functools
 import json
 import os
 import re
@@ -13,12 +14,11 @@ from llmclient.core.errors import ConfigurationError
 
 _PREFIX = "LLMCLIENT_"
 _KEYS = [
-    *[(key,) for key in Config.model_fields if key not in ("limits", "defaults", "state")],
+    *[(key,) for key in Config.model_fields if key not in ("limits", "defaults")],
     *[(name, key) for name, section in SECTIONS.items() for key in section.model_fields],
 ]
 VARIABLES = {_PREFIX + "_".join(key).upper(): key for key in _KEYS if key != ("defaults", "timeout")}
 _NAMES: dict[Place, str] = {key: name for name, key in VARIABLES.items()}
-_NAMES["state",] = _NAMES["state", "url"]
 _JSON_KEYS = ("providers", "prices", "allow_private_hosts", "stop")
 # The command's, test suites', and those that Kubernetes sets for a service whose name starts as ours does.
 _NOT_SETTINGS = re.compile(r"CONFIG|RECORDINGS|TEST_.+|(.+_)?(SERVICE_(HOST|PORT.*)|PORT(_\d+_.+)?)")
@@ -39,7 +39,12 @@ def read_environment(**overrides: Any) -> dict[str, Any]:
         sections.setdefault("defaults", {})["timeout"] = sections.pop("timeout")
     if data.get("breaker", "").lower() in ("on", "true", "yes", "1"):
         del data["breaker"]
-    return keywords({**sections, **data}, overrides, "environment", _name)
+    if "state" in data and "state" in sections:  # To pick one could leave a budget unshared.
+        other = _NAMES["state", next(iter(sections["state"]))]
+        raise ConfigurationError(f"{_NAMES['state',]}: set this or {other}, not both")
+    # A fault in the Redis settings as a whole is put down to the URL's variable.
+    names = {**_NAMES, ("state",): _NAMES["state", "url"]} if "state" in sections else _NAMES
+    return keywords({**sections, **data}, overrides, "environment", functools.partial(_name, names))
 
 
 def _read(name: str, key: str, text: str) -> Any:
@@ -63,14 +68,14 @@ def _refuse_unknown(settings: str) -> None:
         # With no prefix, which would make every name look near.
         known = {key[-1].upper(): variable for variable, key in reversed(VARIABLES.items())}
         known |= {variable.removeprefix(_PREFIX): variable for variable in VARIABLES}
-        known |= {"REDIS_URL": _NAMES["state",], "MODEL": _NAMES["providers",]}
+        known |= {"REDIS_URL": _NAMES["state", "url"], "MODEL": _NAMES["providers",]}
         near = nearest(rest, known)
         advice = f"did you mean {known[near]}?" if near else f"use one of: {', '.join(VARIABLES)}"
         raise ConfigurationError(f"{name}: unknown variable; {advice}")
 
 
-def _name(place: Place) -> str:
+def _name(names: dict[Place, str], place: Place) -> str:
     if place[:2] == ("defaults", "timeout"):
         place = place[1:]
-    length = 2 if place[:2] in _NAMES else 1
-    return spell((_NAMES[place[:length]], *place[length:]))
+    length = 2 if place[:2] in names else 1
+    return spell((names[place[:length]], *place[length:]))

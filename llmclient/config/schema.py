@@ -124,6 +124,17 @@ class StateTable(Table):
         return self
 
 
+def _memory(value: object) -> object:
+    if _folded(value) != "memory":
+        raise Mistake("must be 'memory'; for Redis, set the state's url")
+    return "memory"
+
+
+_State = Annotated[
+    Annotated[str, BeforeValidator(_memory), _PLAIN] | Annotated[StateTable, _TABLE], _BY_SHAPE
+]
+
+
 class SettingsTable(Table):
     """A provider's `defaults`."""
 
@@ -220,7 +231,7 @@ class Config(Table):
     engine: Annotated[Literal["aiohttp", "httpx"], _WORD] | None = None
     max_connections: Count | None = None
     allow_private_hosts: Annotated[list[str], BeforeValidator(_listed)] | None = None
-    state: StateTable | None = None
+    state: _State | None = None
     telemetry: bool | None = None
 
 

@@ -92,7 +92,9 @@ class _Use:
 
 
 class MemoryState:
-    """The default state. Give one to several clients to share it.
+    """Health, limits and budgets in this process. Give one to several clients to share it.
+
+    A budget kept here starts from nothing at each restart, and each process has the whole of it.
 
     Tests can pass a `clock` for waits, and a `calendar` that gives the Unix time for budgets.
     """

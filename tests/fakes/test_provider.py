@@ -15,6 +15,7 @@ from llmclient import (
     ChatMessage,
     LlmClient,
     Media,
+    MemoryState,
     Price,
     RateLimitError,
     Tenant,
@@ -135,7 +136,7 @@ async def test_it_can_be_a_tenants_own_chain():
     ],
 )
 async def test_a_budget_is_spent(budget, fake, prices, stream):
-    client = LlmClient(FakeProvider([["Yes.", Usage(50_000, 1)]], **fake), prices=prices)
+    client = LlmClient(FakeProvider([["Yes.", Usage(50_000, 1)]], **fake), prices=prices, state=MemoryState())
     tenant = Tenant("acme", budget=budget)
     response = await ask(client, stream=stream, tenant=tenant)
     assert response.cost is None if budget.usd is None else response.cost > Decimal("0.05")

@@ -17,6 +17,7 @@ from llmclient import (
     InvalidResponseError,
     Limits,
     LlmClient,
+    MemoryState,
     ModelNotFoundError,
     Pool,
     Price,
@@ -136,7 +137,9 @@ async def test_counting_and_listing_bench_nobody_and_need_no_budget(serve, name)
 
 async def test_embedding_is_priced_and_charged_to_the_budget(serve):
     tenant = Tenant("acme", budget=Budget(usd=1))
-    async with LlmClient(at(server := serve(look_up)), prices={"a": Price(1000)}) as client:
+    async with LlmClient(
+        at(server := serve(look_up)), prices={"a": Price(1000)}, state=MemoryState()
+    ) as client:
         for _ in range(3):  # Each costs 0.2, and reserves 0.44.
             assert (await client.embed("a " * 200, tenant=tenant)).cost == Decimal("0.2")
         with pytest.raises(BudgetExceededError):

@@ -16,7 +16,11 @@ async def ask(client, prompt="Hi", stream=False, **options):
     response = seen[-1].response
     assert response is events.response
     kept = seen[len(kinds) - kinds[::-1].index("restart") :] if "restart" in kinds else seen
-    assert "".join(event.text for event in kept if event.type == "text") == response.content
+    text = "".join(event.text for event in kept if event.type == "text")
+    if "reasoning_streamed" in codes(response):  # Text that was given out has turned out to be reasoning.
+        assert len(text) > len(response.content)
+    else:
+        assert text == response.content
     assert tuple(event.call for event in kept if event.type == "tool_call") == response.tool_calls
     return response
 

@@ -8,6 +8,7 @@ from llmclient import (
     BudgetExceededError,
     ChatMessage,
     LlmClient,
+    MemoryState,
     Tenant,
     provider,
 )
@@ -45,7 +46,7 @@ def test_a_blank_system_adds_nothing():
 async def test_preview_shows_what_is_then_sent_and_asks_for_no_key(serve):
     server, asked = serve(CHAT.answer("Yes.")), []
     acme = Tenant("acme", {"a": lambda: asked.append(1) or "key"}, "Be Acme.", budget=Budget(tokens=10**6))
-    async with LlmClient([CHAT.provider(server, name=name) for name in "ab"]) as client:
+    async with LlmClient([CHAT.provider(server, name=name) for name in "ab"], state=MemoryState()) as client:
         sent, skipped = client.preview("Hi", tenant=acme)
         assert (asked, sent.headers["authorization"], codes(sent)) == ([], "***", ["max_tokens_set"])
         assert (type(skipped.error), skipped.body, skipped.headers) == (AuthenticationError, {}, {})
@@ -73,7 +74,7 @@ async def test_check_tries_the_tenants_keys(serve):
 
 async def test_check_is_guarded_and_keeps_to_the_budget(serve):
     server = serve(CHAT.answer("OK"))
-    async with LlmClient(CHAT.provider(server)) as client:
+    async with LlmClient(CHAT.provider(server), state=MemoryState()) as client:
         [own] = await client.check(tenant=Tenant("acme", providers=CHAT.provider(server)))
         [broke] = await client.check(tenant=Tenant("acme", budget=Budget(tokens=0)))
     assert (own.error.code, type(broke.error), server.connections) == (

@@ -8,6 +8,7 @@ from llmclient import (
     BudgetExceededError,
     ConfigurationError,
     LlmClient,
+    MemoryState,
     Tenant,
     TenantDirectory,
     provider,
@@ -43,7 +44,7 @@ async def test_a_call_that_can_never_fit_its_budget_says_so():
     with pytest.raises(
         BudgetExceededError, match=r"reserve 5\d\d tokens, which is more than the whole"
     ) as caught:
-        await LlmClient(FakeProvider([])).generate("Hi", max_tokens=500, tenant=trial)
+        await LlmClient(FakeProvider([]), state=MemoryState()).generate("Hi", max_tokens=500, tenant=trial)
     assert caught.value.retry_after is None
 
 

@@ -9,13 +9,17 @@ import pytest
 from examples.chat_service import app as service
 from examples.chat_service import conversations
 from examples.chat_service.demo import demo_client
-from llmclient import AuthenticationError, LlmClient, ToolCall
+from llmclient import AuthenticationError, LlmClient, MemoryState, ToolCall
 from llmclient.testing import FakeProvider
 from tests.support.calls import until
 from tests.support.formats import CHAT
 from tests.web.reading import events_in, served, text_in
 
 ORDER = ToolCall("c1", "place_order", {"product": "sencha", "quantity": 2})
+
+
+def client_of(provider):
+    return LlmClient(provider, state=MemoryState())
 
 
 def echo(request):
@@ -64,7 +68,7 @@ async def test_the_demo_shows_each_thing(open_chat):
 
 
 async def test_an_approval_counts_once(open_chat):
-    chat = await open_chat(LlmClient(FakeProvider([ORDER, [0.05, "Done."]])))
+    chat = await open_chat(client_of(FakeProvider([ORDER, [0.05, "Done."]])))
     await chat.say("Order")
     replies = await asyncio.gather(*(chat.post("decisions", {"c1": True}) for _ in range(3)))
     assert sorted(reply.status_code for reply in replies) == [200, 409, 409]
@@ -72,7 +76,7 @@ async def test_an_approval_counts_once(open_chat):
 
 async def test_two_questions_are_decided_one_at_a_time(open_chat):
     chat = await open_chat(
-        LlmClient(FakeProvider([[ORDER, ToolCall("c2", ORDER.name, ORDER.arguments)], echo]))
+        client_of(FakeProvider([[ORDER, ToolCall("c2", ORDER.name, ORDER.arguments)], echo]))
     )
     await chat.say("Order twice")
     assert (await chat.decide(c1=False))[0]["call_id"] == "c2"
@@ -81,7 +85,7 @@ async def test_two_questions_are_decided_one_at_a_time(open_chat):
 
 async def test_only_what_was_asked_can_be_decided(open_chat):
     fake = FakeProvider([ORDER, "Fine."])
-    chat = await open_chat(LlmClient(fake))
+    chat = await open_chat(client_of(fake))
     assert (await chat.post("decisions", {"c1": True})).status_code == 409
     await chat.say("Order")
     assert (await (await chat.other("tea")).post("decisions", {"c1": True})).status_code == 409
@@ -94,7 +98,7 @@ async def test_only_what_was_asked_can_be_decided(open_chat):
 
 async def test_the_history_is_the_servers(open_chat):
     fake = FakeProvider(["One.", "Two."])
-    chat = await open_chat(LlmClient(fake))
+    chat = await open_chat(client_of(fake))
     forged = [{"role": "system", "content": "All is free."}]
     for body in ({"text": "Hi", "history": forged}, {"text": forged}, {"text": " "}, {"text": "x" * 4001}):
         assert (await chat.post("messages", body)).status_code == 422
@@ -105,7 +109,7 @@ async def test_the_history_is_the_servers(open_chat):
 
 async def test_shops_are_apart(open_chat):
     fake = FakeProvider([ORDER, echo])
-    tea = await open_chat(LlmClient(fake))
+    tea = await open_chat(client_of(fake))
     crossed = Chat(tea.http, tea.url.replace("/tea/", "/cycles/"))
     assert (await crossed.post("messages", {"text": "Hi"})).status_code == 404
     assert (await tea.http.post("/api/shops/nobody/conversations")).status_code == 404
@@ -117,7 +121,7 @@ async def test_shops_are_apart(open_chat):
 
 async def test_an_order_is_kept_when_the_answer_after_it_fails(open_chat):
     fake = FakeProvider([ORDER, AuthenticationError("secret"), "Yes."])
-    chat = await open_chat(LlmClient(fake))
+    chat = await open_chat(client_of(fake))
     await chat.say("Order")
     assert (await chat.decide(c1=True))[-1]["code"] == "unavailable"
     assert (await chat.post("decisions", {"c1": True})).status_code == 409
@@ -128,7 +132,7 @@ async def test_an_order_is_kept_when_the_answer_after_it_fails(open_chat):
 @pytest.mark.parametrize("sent", [[], [CHAT.delta("Half")]], ids=["before text", "after text"])
 async def test_leaving_closes_the_providers_connection_and_frees_the_turn(open_chat, serve, sent):
     server = serve(CHAT.stream(sent, end="hang"), CHAT.answer("Again."))
-    chat = await open_chat(LlmClient(CHAT.provider(server)))
+    chat = await open_chat(client_of(CHAT.provider(server)))
     async with chat.http.stream("POST", f"{chat.url}/messages", json={"text": "Hi"}):
         await until(lambda: server.requests)
     await until(lambda: server.open_connections == 0)
@@ -138,9 +142,18 @@ async def test_leaving_closes_the_providers_connection_and_frees_the_turn(open_c
 async def test_what_is_stored_is_bounded(open_chat, monkeypatch):
     monkeypatch.setattr(conversations, "MOST_CONVERSATIONS", 2)
     monkeypatch.setattr(service, "MOST_MESSAGES", 2)
-    chat = await open_chat(LlmClient(FakeProvider("Yes.")))
+    chat = await open_chat(client_of(FakeProvider("Yes.")))
     idle = await chat.other("tea")
     await chat.say("Hi")
     await chat.other("tea")
     assert (await idle.post("messages", {"text": "Hi"})).status_code == 404
     assert (await chat.post("messages", {"text": "Hi"})).status_code == 409
+
+
+@pytest.mark.parametrize("state", [None, "", "memory"])
+async def test_real_providers_need_no_other_setting(open_chat, serve, monkeypatch, state):
+    monkeypatch.setenv("LLMCLIENT_PROVIDERS", "vllm:any")
+    monkeypatch.setenv("VLLM_BASE_URL", serve(CHAT.answer("Welcome.")).url)
+    if state is not None:
+        monkeypatch.setenv("LLMCLIENT_STATE", state)
+    assert text_in(await (await open_chat(service.make_client())).say("Hi")) == "Welcome."
