@@ -62,6 +62,7 @@ def test_a_spent_budget_stays_spent(own_server, serve, lose):
             with pytest.raises(BudgetExceededError) as caught:
                 client.generate("Hi", max_tokens=8, tenant=shop)
             assert (caught.value.code, spent(own_server), len(provider.requests)) == ("budget", 54, 3)
+            client.close()  # A batch that met the restart would make it an outage.
             lose(own_server)
 
 
