@@ -5,6 +5,7 @@ Each note is a UTF-8 file of its own, written whole and then renamed into place,
 
 import contextlib
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -34,7 +35,7 @@ class Memory(NamedTuple):
 class MemoryDirectory:
     """Keeps notes in `<root>/<tenant id>/memories/`. A call with no tenant has no memory.
 
-    The newest notes that fit in `max_chars` are shown in the prompt. The model adds and removes notes with
+    The prompt shows every note, or the newest that fit in `max_chars`. The model adds and removes notes with
     the `memory` tool, up to `max_notes` of `max_note_chars` each.
     """
 
@@ -42,11 +43,11 @@ class MemoryDirectory:
         self,
         root: str | os.PathLike[str],
         *,
-        max_chars: int = 2000,
+        max_chars: int | None = None,
         max_notes: int = 200,
         max_note_chars: int = 500,
     ) -> None:
-        if not all(map(is_count, (max_chars, max_notes, max_note_chars))):
+        if not all(map(is_count, (1 if max_chars is None else max_chars, max_notes, max_note_chars))):
             raise ConfigurationError("the caps of a MemoryDirectory must be whole numbers, 1 or more")
         self._root = Path(root).absolute()
         self._max_chars = max_chars
@@ -74,7 +75,7 @@ class MemoryDirectory:
     def _for_prompt(self, tenant_id: str) -> tuple[str, list[Note]]:
         shown: list[str] = []
         notes: list[Note] = []
-        room = self._max_chars
+        room = self._max_chars or sys.maxsize
         for id, text in self._newest_first(tenant_id, notes):
             line = f"[{id}] {text[: self._max_note_chars]}"
             if len(text) > self._max_note_chars:  # Written by hand.

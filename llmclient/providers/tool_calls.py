@@ -23,18 +23,14 @@ def read_call(id: str, name: str, pieces: list[str], cut: bool) -> ToolCall:
 
 def _without_restatements(pieces: list[str]) -> str:
     """Some servers send all so far in each piece, the whole once more, or `{}` to hold a place."""
-    first, *middle, last = pieces
-    text = "" if first.strip() == "{}" else first
-    for piece in middle:
-        text = piece if piece.startswith(text) else text + piece
-    if text.strip() and (whole := ToolCall.parse("", "", text).arguments) is not None:
-        again = ToolCall.parse("", "", last).arguments
-        if again in ({}, whole):
-            return text
-        # A server that parses as it goes sends ever larger objects.
-        if again is not None and whole.keys() < again.keys() and whole == {key: again[key] for key in whole}:
-            return last
-    return last if last.startswith(text) else text + last
+    if pieces[0].strip() == "{}":
+        pieces = pieces[1:]
+    *earlier, last = pieces
+    before = "".join(earlier)
+    if last.startswith(before) or all(map(str.startswith, pieces[1:], earlier)):
+        return last
+    whole, again = (ToolCall.parse("", "", text).arguments for text in (before, last))
+    return before if whole is not None and again in ({}, whole) else before + last
 
 
 class GivenCalls:

@@ -113,10 +113,12 @@ class OllamaServer(RealServer):
         return run(program("ollama", "ollama"), *arguments, env=self._environment)
 
     def import_models(self):
-        """Make `smol`, and `smol-tools`, whose template has tools. Every Ollama here shares them."""
+        """Make `smol`, `smol-small` with a short window, and `smol-tools`. Every Ollama here shares them."""
         # One thread, since threads that spin for each other crawl on a busy machine.
         (CACHE / "Modelfile").write_text(f'FROM "{model_folder()}"\nPARAMETER num_thread 1\n')
         self.command("create", "smol", "-f", CACHE / "Modelfile")
+        (CACHE / "Modelfile.small").write_text("FROM smol\nPARAMETER num_ctx 256\n")
+        self.command("create", "smol-small", "-f", CACHE / "Modelfile.small")
         self.command("create", "smol-tools", "-f", TEMPLATES / "Modelfile.tools")
 
     def quantized_model(self):

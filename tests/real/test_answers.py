@@ -10,6 +10,7 @@ from llmclient import (
     LlmClient,
     ModelNotFoundError,
     Ollama,
+    ProviderError,
 )
 from tests.real.prompts import CAPITALS, LONG_ANSWER, TOO_LONG
 from tests.real.servers import FORMATS, LlamaServer
@@ -87,6 +88,16 @@ async def test_ollama_neither_cuts_a_long_message_nor_drops_old_turns(ollama, st
         for prompt in (TOO_LONG, CAPITALS[1:3] * 30 + CAPITALS[3:]):
             with pytest.raises(ContextLengthError):
                 await ask(client, prompt, stream)
+
+
+@pytest.mark.parametrize("adapter", [adapter for adapter in FORMATS["ollama"] if adapter is not Ollama])
+async def test_a_prompt_that_ollama_cut_is_an_error(ollama, adapter, stream):
+    async with LlmClient(ollama.provider(adapter, "smol-small"), defaults={"max_tokens": 5}) as client:
+        for prompt in ("The tide is high. " * 100, CAPITALS[1:3] * 30 + CAPITALS[3:]):
+            with pytest.raises(ProviderError, match="the server cut the prompt") as caught:
+                await ask(client, prompt, stream)
+            assert isinstance(caught.value.attempts[0].error, ContextLengthError)
+        assert (await ask(client, "The tide is high. " * 35, stream)).usage.input_tokens > 175
 
 
 @pytest.mark.parametrize("adapter", FORMATS["ollama"])

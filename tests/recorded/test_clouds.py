@@ -7,7 +7,7 @@ import pytest
 
 from llmclient import ChatMessage, LlmClient, ProviderError, Tool, ToolResult, provider
 from tests.recorded.recordings import load
-from tests.recorded.test_replay import body_of, differences, read, split
+from tests.recorded.test_replay import body_of, read, split, unexplained
 from tests.support.calls import ask
 from tests.support.canned import CannedEngine, CannedReply
 from tests.support.checkers.bedrock import problems
@@ -59,7 +59,7 @@ async def test_replies_agree_with_the_official_sdks(serve, name, dialect, hosts,
         found, message = await read(cloud(name, exchange, server.url), exchange)
         pieces = cloud(name, exchange, server.url, split(body, exchange["id"]))
         assert await read(pieces, exchange) == (found, message), f"{exchange['id']} depends on its chunks"
-        if differ := differences(exchange, found):
+        if differ := unexplained(exchange, found):
             wrong[exchange["id"]] = differ
         if "api-version" not in exchange["path"]:  # The others were recorded on Azure's older paths.
             assert unquote(exchange["path"]).endswith(unquote(server.requests[-1].path))
