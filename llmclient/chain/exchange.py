@@ -247,8 +247,8 @@ class Exchange:
             self._connect_timeout,
             self._runtime,
             deadline,
-            repeatable=not self.request.quirks["runs_tools"],
         )
+        self._request.repeatable = not self.request.quirks["runs_tools"]
         return self._request
 
     async def _read_rest(self, seconds: float) -> bytes:
