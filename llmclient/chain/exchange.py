@@ -25,6 +25,7 @@ from llmclient.core.runtime import Expired, Runtime, within
 from llmclient.core.secrets import body_secrets, header_secrets, scrub, secrets_in
 from llmclient.providers import hints
 from llmclient.providers.draft import Draft
+from llmclient.providers.failures import unless_echoed
 from llmclient.providers.quirks import DEFAULTS
 from llmclient.providers.request import Request
 from llmclient.providers.translation import Translation
@@ -104,7 +105,8 @@ class Exchange:
         self._budget -= spent
         if not 200 <= reply.status < 300:
             body = await self._read_rest(_ERROR_SECONDS)
-            return self._fail(self.target.provider.error(reply.status, reply.headers, body))
+            refusal = self.target.provider.error(reply.status, reply.headers, body)
+            return self._fail(unless_echoed(refusal, request.body))
         # Only now: what a waiting call holds, the garbage collector must look through.
         self._decoder = self._call.decoder(self.target, self._translation)
         self.draft = self._decoder.draft

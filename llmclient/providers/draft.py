@@ -48,6 +48,7 @@ class Draft:
     finish_reason: FinishReason | None  # Once set, the answer is whole.
     raw_finish_reason: str | None = None
     refused = False
+    owes_answer = False  # Text was read as reasoning, so with nothing after it there is no answer.
     has_effects = False  # A gateway has run tools of its own.
     _prefix: str | None = None
     _holds_text = False  # Until it is known whether that is reasoning.
@@ -212,6 +213,8 @@ class Draft:
                 code=BAD_ANSWER,
                 retryable=False,
             )
+        if reason == "stop" and self.owes_answer and not self._has_answer():
+            raise InvalidResponseError("the model stopped before its answer had begun", code=BAD_ANSWER)
         if self._request.quirks["may_cut_prompt"]:
             check_prompt_was_read(self._request, self.usage, self.fingerprint or self.response_id)
 
@@ -249,6 +252,7 @@ class Draft:
         opening, self._opening, self._holds_text = self._opening, None, False
         if opening is not None:
             thought, text = opening.flush(cut)
+            self.owes_answer |= opening.is_open
             self._add_thought(thought)
             self.text(text)
 
@@ -257,8 +261,8 @@ class Draft:
         first = self._slots[0]
         first.pieces[:] = [text := "".join(first.pieces)]
         thought, found, answer = text.partition(f"</{tag}>\n")
-        if not found or first.kind is not Text or f"<{tag}>" in thought:
-            return
+        if not found or first.kind is not Text or f"<{tag}>" in thought or thought.count("```") % 2:
+            return  # There is no such tag, or it is a part of an example.
         request = self._request
         if any(f"{tag}>" in said for said in (request.system, *(turn.text for turn in request.messages))):
             return  # The tag is a subject of the conversation.
@@ -269,6 +273,8 @@ class Draft:
     def _note_retraction(self) -> None:
         if self._request.live:
             self._request.note("reasoning_streamed", "the first text events turned out to be reasoning")
+        else:
+            self._request.note("reasoning_parted", "the text before a lone closing tag was read as reasoning")
 
     def _has_answer(self) -> bool:
         return any(slot.part or (slot.kind is Text and "".join(slot.pieces).strip()) for slot in self._slots)

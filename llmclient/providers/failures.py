@@ -65,6 +65,7 @@ _PROMPT_CODES = re.compile(
 )
 _PROMPT = re.compile(
     r"(input|prompt|request|content) was (flagged|blocked)|requires moderation|request blocked: "
+    r"|failed to (decode|load) (the )?image"
     r"|violates? (our |the )?(usage|content) (guidelines|polic)|blocked by .{0,40}(guardrail|content filter)"
 )
 # A prompt over the account's tokens a minute never fits, however long the caller waits.
@@ -86,6 +87,11 @@ _PERMANENT = re.compile(
     r"jinja|no user query|roles must alternate|must be at the beginning|chat template|template: "
     r"|(input|parameter|param) is not supported|invalid json schema|json schema conversion failed"
 )
+_BLAMING_PHRASES: dict[type[errors.ProviderError], re.Pattern[str]] = {
+    errors.BillingError: _BILLING,
+    errors.AuthenticationError: _BAD_KEY,
+    errors.ModelNotFoundError: _NO_MODEL,
+}
 _MESSAGE_KEYS = ("message", "Message", "detail", "msg", "error_msg", "error_message")
 # Vendors keep adding finish reasons, so these go by the words in them.
 _FINISH_BOTCHED = re.compile(
@@ -134,12 +140,30 @@ def read_failure(body: bytes, unanswered: bool = False) -> errors.ProviderError 
             status = _STATUS_OF_MINIMAX_CODE.get(code) if isinstance(code, int) else None
             return classify({"message": base.get("status_msg"), "type": str(code), "status_code": status})
     stated = (
-        fields.get("error")
+        is_stated(fields.get("error"))
         or fields.get("success") is False
         or "error" in (fields.get("object"), fields.get("type"), fields.get("status"))
         or (unanswered and any(fields.get(key) and isinstance(fields[key], str) for key in _MESSAGE_KEYS))
     )
     return classify(fields) if stated else None
+
+
+def is_stated(error: Any) -> bool:
+    """Some servers send an `error` with nothing in its fields beside every answer."""
+    return any(error.values()) if isinstance(error, dict) else bool(error)
+
+
+def unless_echoed(error: errors.ProviderError, sent: bytes) -> errors.ProviderError:
+    """Words that a refusal only quotes from the request must not rest a provider for everyone."""
+    phrases = _BLAMING_PHRASES.get(type(error))
+    if phrases is None or error.status not in (400, 422):
+        return error
+    found = [match[0].encode(errors="replace") for match in phrases.finditer(error.message.lower())]
+    if found and all(phrase in sent.lower() for phrase in set(found)):
+        return errors.BadRequestError(
+            error.message, status=error.status, code=error.code, request_id=error.request_id
+        )
+    return error
 
 
 def read_finish(raw: str) -> FinishReason:

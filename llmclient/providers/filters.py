@@ -25,6 +25,7 @@ class Opening:
     """Looks at how the text starts. `feed` and `flush` give the reasoning and answer that are now certain."""
 
     done = False  # All further text is answer.
+    is_open = False  # It is inside reasoning whose closing tag has not come.
 
     def feed(self, piece: str) -> tuple[str, str]:
         raise NotImplementedError
@@ -70,7 +71,7 @@ class Thoughts(Opening):
         if self._state == "start":
             start, opening = text.lstrip(), f"<{self._tag}>"
             if start.startswith(opening):
-                self._state, text = "inside", start.removeprefix(opening)
+                self._state, self.is_open, text = "inside", True, start.removeprefix(opening)
             elif opening.startswith(start) and len(text) < _LONGEST_GAP:
                 self._tail = text
                 return "", ""
@@ -82,14 +83,17 @@ class Thoughts(Opening):
         thought = ""
         if self._state != "after":
             thought, text = self._up_to_closing(text)
-        text = text.lstrip()
-        self.done = bool(text)
-        return thought, text
+        answer = text.lstrip()
+        _, newline, indent = text.removesuffix(answer).rpartition("\n")
+        self.done = bool(answer)
+        if newline and not answer:
+            self._tail = newline + indent[:_LONGEST_GAP]
+        return thought, indent + answer if newline and answer else answer
 
     def flush(self, cut: bool) -> tuple[str, str]:
         held = "".join(self._unsure or ()) + self._tail
         is_thought = self._state == "inside" or (self._state == "unsure" and cut)
-        return (held, "") if is_thought else ("", held)
+        return (held, "") if is_thought else ("", "" if self._state == "after" else held)
 
     def _up_to_closing(self, text: str) -> tuple[str, str]:
         closing = f"</{self._tag}>"
@@ -100,7 +104,7 @@ class Thoughts(Opening):
             self._unsure.append(thought)
             thought = "".join(self._unsure) if found else ""
         if found:
-            self._state, self._unsure = "after", None
+            self._state, self.is_open, self._unsure = "after", False, None
         if not self._has_thought:  # A model that was told not to think leaves blank lines between the tags.
             thought = thought.lstrip()
             self._has_thought = bool(thought)

@@ -146,6 +146,7 @@ RULES = (
         r"deepseek.?r1|\bqwq|thinking|minimax-m2|(^|/)qwen3:(4b|30b|235b)(?!.*instruct)",
         {"starts_thinking": True},
     ),
+    Rule(r"", {"starts_thinking": False}, ("ollama",)),  # Its own format has a field for the reasoning.
     Rule(r"minimax-m3", {"think_tag": "mm:think"}),
     Rule(r"claude-|gemini-(3\.5-flash-lite|3\.[6-9]|[4-9]|.*latest)", {"prefill": "no"}),
     Rule(rf"claude-(3|[a-z]+-4([-.][0-5])?{_END})", {"prefill": "trimmed"}),
@@ -168,6 +169,7 @@ RULES = (
         _CLAUDE,
     ),
     Rule(rf"claude-(3|[a-z]+-4([-.][01])?{_END})", {"schema": "prompt"}, _CLAUDE),
+    Rule(r"claude-3-(haiku|sonnet|opus|5)", {"reasoning": {"off": {}}}, _CLAUDE),
     Rule(r"claude-[a-z]+-[5-9]\b", {"reasons": "by_default"}),
     Rule(
         r"claude-sonnet-5[-.]5\b",

@@ -1,5 +1,7 @@
 """Making one whole tool call of what a server sent, which may restate the call or its arguments."""
 
+from typing import Any
+
 import msgspec
 
 from llmclient.core import codec
@@ -55,16 +57,25 @@ class GivenCalls:
 
 
 def _identity(call: ToolCall) -> bytes:
-    arguments = call.raw_arguments if call.arguments is None else call.arguments
-    return msgspec.json.encode(codec.mend((call.name, arguments)), order="sorted")
+    arguments = call.raw_arguments if call.arguments is None else exact_arguments(call)
+    return msgspec.json.encode(codec.mend((call.name, arguments)), order="sorted", enc_hook=_digits)
+
+
+def _digits(number: codec.WrittenFloat) -> list[str]:
+    return [number.text]
+
+
+def exact_arguments(call: ToolCall) -> dict[str, Any] | None:
+    """The arguments for a request's body, in which their numbers are written with the model's own digits."""
+    return call.arguments if call.raw_arguments is None else codec.decode(call.arguments_json, _AS_WRITTEN)
 
 
 def rename_arguments(call: ToolCall, names: dict[str, str]) -> ToolCall:
     if not call.arguments or names.keys().isdisjoint(call.arguments):
         return call
-    written = codec.decode(call.arguments_json, _AS_WRITTEN)
+    written = exact_arguments(call) or {}
     text = codec.to_text({names.get(name, name): value for name, value in written.items()})
     return msgspec.structs.replace(ToolCall.parse(call.id, call.name, text), replay=call.replay)
 
 
-_AS_WRITTEN = msgspec.json.Decoder(dict[str, object], float_hook=codec.keep_digits)
+_AS_WRITTEN = msgspec.json.Decoder(dict[str, Any], float_hook=codec.keep_digits)

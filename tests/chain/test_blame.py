@@ -79,6 +79,14 @@ async def test_an_empty_account_in_each_vendors_words(serve, reply):
     assert len(server.requests) == 1
 
 
+@pytest.mark.parametrize("words", ["Insufficient funds", "invalid API key", "model not found"])
+async def test_words_that_a_refusal_quotes_from_the_prompt_rest_nobody(serve, words):
+    async with LlmClient(CHAT.provider(serve(error(400, f"Cannot parse: why {words}?")))) as client:
+        with pytest.raises(BadRequestError):
+            await client.generate(f"why {words}?")
+        assert client.health()[0].failures == 0
+
+
 async def test_a_rate_limit_that_mentions_billing_is_a_rate_limit(serve):
     reply = error(429, "You exceeded your current quota, please check your plan and billing details.")
     async with LlmClient(CHAT.provider(serve(reply)), retries=0) as client:

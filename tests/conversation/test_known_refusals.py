@@ -58,6 +58,7 @@ def shape(kind, **more):
             {"a": ["x", 1, 1]},
         ),
         (fields(a={**NUMBER, "minimum": 0, "exclusiveMinimum": True}), {"a": 1}, {"a": 0}),
+        ({"allOf": [fields(a=TEXT), fields(a={"maxLength": 3})]}, {"a": "abc"}, {"a": "abcd"}),
         (fields(a={**TEXT, "required": True}), {"a": ""}, {}),
         (fields(a=fields(b=NUMBER), c={"$ref": "#/properties/a/properties/b"}), {"c": 1}, {"c": ""}),
         (fields(a={**TEXT, "pattern": r"^(?!x)\p{Lu}"}), {"a": "É"}, {"a": 1}),
@@ -106,6 +107,7 @@ async def test_argument_names_that_claude_refuses_are_renamed_both_ways(serve, s
         [sent] = client.preview([user("Hi"), response.message, results(response)], tools=[tool])
     assert response.tool_calls[0].arguments == {"$top": 3}
     assert list(sent.body["tools"][0]["input_schema"]["properties"]) == ["_top", "ids__"]
+    assert "$top" in sent.body["tools"][0]["input_schema"]["properties"]["_top"]["description"]
     assert turns(sent.body)[1]["content"][0]["input"] == {"_top": 3}
 
 

@@ -121,8 +121,9 @@ async def test_and_so_for_the_other_calls(serve, call, body, kind, message):
             await getattr(client, call)("Hi")
 
 
-async def test_a_status_of_zero_is_success():
-    body = CHAT.whole("Yes.") | {"base_resp": {"status_code": 0, "status_msg": ""}}
+@pytest.mark.parametrize("field", ["base_resp", "error"])
+async def test_a_status_of_zero_is_success(field):
+    body = CHAT.whole("Yes.") | {field: {"status_code": 0, "status_msg": ""}}
     assert (await read(CHAT, body)).content == "Yes."
 
 

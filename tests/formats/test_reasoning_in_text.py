@@ -6,15 +6,17 @@ from hypothesis import strategies as st
 
 from llmclient import LlmClient, provider
 from tests.conversation.scripted import Think, preview, user, write
-from tests.formats.reading import read
+from tests.formats.reading import failure, read
 from tests.support.calls import ask, codes
 from tests.support.canned import canned
 from tests.support.converse import BEDROCK
-from tests.support.formats import CHAT, FORMATS, RESPONSES, named
+from tests.support.formats import CHAT, FORMATS, OLLAMA, RESPONSES, named
 
 
 async def answer(wire, model, pieces, stream=True, **options):
-    async with LlmClient(canned(wire.adapter, wire.frames(*pieces), model=model)) as client:
+    # Ollama's own format parts the reasoning, so it holds no text unless it is told to.
+    quirks = {"starts_thinking": True} if (wire, model) == (OLLAMA, "QwQ-32B") else {}
+    async with LlmClient(canned(wire.adapter, wire.frames(*pieces), model=model, quirks=quirks)) as client:
         return await ask(client, stream=stream, **options)
 
 
@@ -24,6 +26,8 @@ async def answer(wire, model, pieces, stream=True, **options):
     [
         ("m", "\n<think>\n1 < 2 </th</think>\n\nNo </think> here.", "1 < 2 </th", "No </think> here."),
         ("m", "<think>\n\n</think>\n\nYes.", "", "Yes."),
+        ("m", "<think></think>\n\n    indented", "", "    indented"),
+        ("m", "See:\n```\n</think>\n```", "", "See:\n```\n</think>\n```"),
         ("m", " <thin ice>", "", " <thin ice>"),
         ("m", "Use <think>a</think>\ntags.", "", "Use <think>a</think>\ntags."),
         ("QwQ-32B", "So, yes.</think>Yes.", "So, yes.", "Yes."),
@@ -46,7 +50,13 @@ async def test_novas_tag_is_its_own(stream):
 async def test_an_unknown_models_closing_tag_parts_the_response(wire, stream):
     response = await answer(wire, "m", ["So 4.\n</think>", "\n\n4"], stream, output=int)
     assert (response.reasoning, response.content, response.output) == ("So 4.\n", "4", 4)
-    assert ("reasoning_streamed" in codes(response)) == stream
+    assert ("reasoning_streamed" if stream else "reasoning_parted") in codes(response)
+
+
+async def test_a_reply_that_stops_before_its_answer_is_no_answer(wire):
+    assert (await failure(wire, wire.frames("<think>So"))).code == "bad_answer"
+    only = {"status": "completed", "output": [message("Let me look.", "commentary")]}
+    assert (await failure(RESPONSES, only)).code == "bad_answer"
 
 
 async def test_a_closing_tag_that_the_prompt_is_about_stays():

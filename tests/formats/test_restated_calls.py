@@ -67,6 +67,17 @@ async def test_a_new_id_on_each_fragment_starts_no_new_call(index, name):
     assert response.tool_calls == (ToolCall("c1", "moor", {"x": 1}),)
 
 
+@pytest.mark.parametrize("id", ["c1", None])
+async def test_a_named_placeholder_is_no_call_of_its_own(id):
+    frames = [fragment("{}", 0, "c1", "moor"), fragment('{"x":1}', 0, id, "moor")]
+    assert calls(await read(CHAT, [*frames, CHAT.chunk({}, "tool_calls")])) == [("moor", {"x": 1})]
+
+
+async def test_calls_that_differ_in_a_last_digit_are_two():
+    frames = [fragment(f'{{"x":0.1000000000000000000{n}}}', n, "c1", "moor") for n in (1, 2)]
+    assert len((await read(CHAT, [*frames, CHAT.chunk({}, "tool_calls")])).tool_calls) == 2
+
+
 async def test_a_call_that_is_restated_with_no_id_is_one_call():
     frames = [fragment('{"x":1}', 0, "c1", "moor"), fragment('{"x": 1}', 0, None, "moor")]
     assert calls(await read(CHAT, [*frames, CHAT.chunk({}, "tool_calls")])) == [("moor", {"x": 1})]
@@ -104,9 +115,10 @@ async def test_a_decimal_argument_keeps_its_digits(serve, wire, digits):
     whole, _ = write(wire, [Call("a", "pay", {"amount": 7.25, "rate": 0.5, "memo": None})])
     reply = json_reply(whole)
     reply.body = reply.body.replace(b"7.25", digits.encode())
-    async with LlmClient(wire.provider(serve(reply, says(wire, "Done.")))) as client:
+    async with LlmClient(wire.provider(server := serve(reply, says(wire, "Done.")))) as client:
         done = await Assistant(client, tools=[pay]).reply("Pay it.")
     assert paid == [(digits, 0.5)]
+    assert digits.encode() in server.requests[1].body
     assert load_messages(dump_messages(done.messages)) == list(done.messages)
 
 

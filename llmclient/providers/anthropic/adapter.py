@@ -11,6 +11,7 @@ from llmclient.providers.models import ADAPTIVE
 from llmclient.providers.quirks import WEB_IMAGES, Quirks
 from llmclient.providers.request import Request
 from llmclient.providers.shared.history import unsupported
+from llmclient.providers.tool_calls import exact_arguments
 from llmclient.providers.vendors import VENDORS
 
 _LEAST_BUDGET = 1024
@@ -188,7 +189,7 @@ def _block(part: Part, marked: list[dict[str, Any]]) -> dict[str, Any]:
             if part.is_error:
                 block["is_error"] = True
         case ToolCall():
-            return {"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments}
+            return {"type": "tool_use", "id": part.id, "name": part.name, "input": exact_arguments(part)}
         case Reasoning():
             assert part.replay is not None  # Only this endpoint's own reasoning gets this far.
             data = part.replay.data

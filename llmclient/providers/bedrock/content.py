@@ -8,6 +8,7 @@ from llmclient.core.messages import Part, Reasoning, Text, ToolCall, ToolResult
 from llmclient.providers.anthropic.adapter import cache_control, put_long_marks_first
 from llmclient.providers.request import Request
 from llmclient.providers.shared.history import unsupported
+from llmclient.providers.tool_calls import exact_arguments
 
 Block: TypeAlias = dict[str, Any]
 
@@ -138,7 +139,7 @@ class Content:
             case Media():
                 return self._media(part)
             case ToolCall():
-                return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": part.arguments}}
+                return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": exact_arguments(part)}}
             case ToolResult():
                 content = [self._block(item) for item in part.parts] if part.content else []
                 flagged = part.is_error and self._request.quirks["error_flag"]

@@ -12,6 +12,7 @@ from llmclient.providers.gemini.decoder import OF_NEXT_MEDIA, GeminiDecoder
 from llmclient.providers.models import gemini_thinking
 from llmclient.providers.quirks import LEVELS, Quirks
 from llmclient.providers.request import Request
+from llmclient.providers.tool_calls import exact_arguments
 from llmclient.providers.vendors import VENDORS
 
 # Google's documented stand-in for the signature of a call that another model made.
@@ -135,7 +136,7 @@ def _part(part: Part, names: dict[str, str]) -> dict[str, Any]:
             )
         case ToolCall():
             names[part.id] = part.name
-            return {"functionCall": {"id": part.id, "name": part.name, "args": part.arguments}, **own}
+            return {"functionCall": {"id": part.id, "name": part.name, "args": exact_arguments(part)}, **own}
 
 
 def _response(result: ToolResult, name: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from llmclient.providers.ollama.decoder import OllamaDecoder
 from llmclient.providers.openai_chat.adapter import function_tools
 from llmclient.providers.quirks import LEVELS, Quirks
 from llmclient.providers.request import Request
+from llmclient.providers.tool_calls import exact_arguments
 from llmclient.providers.vendors import VENDORS
 
 
@@ -81,7 +82,7 @@ def _turn(message: ChatMessage) -> dict[str, Any]:
         "thinking": "".join(part.text for part in parts if isinstance(part, Reasoning)),
         "images": [part.data for part in parts if isinstance(part, Media)],
         "tool_calls": [
-            {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+            {"id": call.id, "function": {"name": call.name, "arguments": exact_arguments(call)}}
             for call in message.tool_calls
         ],
     }

@@ -11,7 +11,7 @@ from llmclient.core.messages import Reasoning
 from llmclient.core.response import FinishReason
 from llmclient.providers.decoder import KEEPALIVE, Decoder, malformed, reader
 from llmclient.providers.draft import Slot
-from llmclient.providers.failures import classify, read_failure, read_finish
+from llmclient.providers.failures import classify, is_stated, read_failure, read_finish
 from llmclient.providers.openai_chat.usage import OpenAIUsage
 from llmclient.providers.request import Request
 
@@ -167,13 +167,13 @@ class ChatDecoder(Decoder):
             raise failure
 
     def _on_finish_reason(self, frame: _Frame, choice: _Choice) -> None:
-        if choice.error:
+        if is_stated(choice.error):
             raise classify({"error": choice.error})
         draft, raw = self.draft, choice.finish_reason
         for word in (raw, choice.native_finish_reason):
             if word and word not in FINISH_REASONS:
                 read_finish(word)  # Now, since a server may follow a failure with an ordinary ending.
-        self._raw_finish = raw
+        self._raw_finish = raw or self._raw_finish
         draft.response_id = frame.id if isinstance(frame.id, str) else None
         draft.fingerprint = frame.system_fingerprint if isinstance(frame.system_fingerprint, str) else None
 
@@ -274,7 +274,8 @@ class ChatDecoder(Decoder):
             return None if _is_complete(slot) or not (slot.id or slot.pieces) else slot
         arguments = function.arguments
         opens = arguments.lstrip().startswith("{") if isinstance(arguments, str) else bool(arguments)
-        return None if opens and _is_complete(slot) else slot
+        holds_place = slot.id and slot.pieces == ["{}"]  # The real arguments of this call are still to come.
+        return None if opens and not holds_place and _is_complete(slot) else slot
 
     def _finish(self) -> None:
         draft, raw = self.draft, self._raw_finish

@@ -153,6 +153,7 @@ class ResponsesDecoder(Decoder):
         if phase == "commentary" or announced:
             # It is shown as reasoning, and goes back to its issuer as the message that it was.
             own = {"type": "message", "role": "assistant", "phase": "commentary"}
+            draft.owes_answer = True
             if streamed and not announced:
                 return draft.retract(own)
             if not streamed:

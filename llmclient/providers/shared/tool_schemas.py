@@ -60,6 +60,9 @@ def _rewrite(
     if not references and b'"$ref":' in encoded:
         schema = inline_references(schema)
     names = _plain_names(schema["properties"]) if plain_names else {}
+    for name in names:
+        if isinstance(field := schema["properties"][name], dict):
+            _describe(field, f"its real name is {name}")
     if names:
         schema["properties"] = {names.get(name, name): value for name, value in schema["properties"].items()}
         schema["required"] = [names.get(name, name) for name in schema.get("required", ())]
@@ -77,16 +80,7 @@ def _flat_root(node: Any, root: Schema, followed: tuple[str, ...]) -> Schema:
     if (reference := node.get("$ref")) and reference not in followed:
         every.append(_flat_root(follow(root, reference), root, (*followed, reference)))
     some = [_flat_root(member, root, followed) for member in (*node.get("anyOf", ()), *node.get("oneOf", ()))]
-    found: dict[str, list[Any]] = {}
-    for member in (*every, *some):
-        for name, value in member.get("properties", {}).items():
-            if value not in found.setdefault(name, []):
-                found[name].append(value)
-    properties = {
-        name: values[0] if len(values) == 1 else {"anyOf": values} for name, values in found.items()
-    }
-    for name, value in flat.get("properties", {}).items():
-        properties[name] = value or properties.get(name, value)
+    properties = _joined([flat, *every, {"properties": _joined(some, "anyOf")}], "allOf")
     choices = [member.get("required", []) for member in some]
     required = [name for member in (flat, *every) for name in member.get("required", ())]
     required += [name for choice in choices[:1] for name in choice if all(name in other for other in choices)]
@@ -95,6 +89,16 @@ def _flat_root(node: Any, root: Schema, followed: tuple[str, ...]) -> Schema:
         shapes = [", ".join(_spell(name, member) for name in member["required"]) for member in some]
         _describe(flat, f"give one of these sets of arguments: {' | '.join(shapes)}")
     return flat
+
+
+def _joined(members: list[Schema], keyword: str) -> Schema:
+    """All the members' properties. Where they differ on one, their schemas for it go under the keyword."""
+    found: dict[str, list[Any]] = {}
+    for member in members:
+        for name, value in member.get("properties", {}).items():
+            if value not in found.setdefault(name, []):
+                found[name].append(value)
+    return {name: values[0] if len(values) == 1 else {keyword: values} for name, values in found.items()}
 
 
 def _spell(name: str, member: Schema) -> str:
