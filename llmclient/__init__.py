@@ -41,8 +41,7 @@ from llmclient.core.events import (
     ToolCallEvent,
 )
 from llmclient.core.http import Engine, HttpReply, HttpRequest
-from llmclient.core.media import Media
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, ToolResult
+from llmclient.core.messages import ChatMessage, Media, Part, Reasoning, Text, ToolCall, ToolResult
 from llmclient.core.policies import Breaker, Budget, Limits, Timeouts
 from llmclient.core.prices import Price
 from llmclient.core.prompt import Prompt, format_history_as_prompt, to_messages, to_openai
@@ -50,22 +49,22 @@ from llmclient.core.response import Attempt, Check, Note, Preview, Response, Usa
 from llmclient.core.storage import dump_messages, load_messages
 from llmclient.core.tools import Tool, tool
 from llmclient.core.version import VERSION
-from llmclient.providers.anthropic import Anthropic
+from llmclient.formats.anthropic import Anthropic
+from llmclient.formats.gemini import Gemini
+from llmclient.formats.ollama import Ollama
+from llmclient.formats.openai_chat import OpenAIChat
+from llmclient.formats.openai_responses import OpenAIResponses
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder
-from llmclient.providers.gemini import Gemini
-from llmclient.providers.ollama import Ollama
-from llmclient.providers.openai_chat import OpenAIChat
-from llmclient.providers.openai_responses import OpenAIResponses
-from llmclient.providers.quirks import Quirks
-from llmclient.providers.request import Request
-from llmclient.providers.shared.system import merge_system_messages, split_system_and_conversation
 from llmclient.providers.vendors import Vendor
 from llmclient.state.memory import MemoryState
 from llmclient.stream import Stream
 from llmclient.targets.pool import Pool
 from llmclient.targets.tenant import Tenant
 from llmclient.telemetry import Telemetry
+from llmclient.translate.quirks import Quirks
+from llmclient.translate.request import Request
+from llmclient.translate.system import merge_system_messages, split_system_and_conversation
 
 __version__ = VERSION
 __all__ = [

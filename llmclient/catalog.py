@@ -4,14 +4,13 @@ from typing import Any
 
 from llmclient.core.errors import ConfigurationError
 from llmclient.core.settings import suggestion
-from llmclient.providers.anthropic import Anthropic
+from llmclient.formats.anthropic import Anthropic
+from llmclient.formats.gemini import Gemini
+from llmclient.formats.ollama import Ollama
+from llmclient.formats.openai_chat import OpenAIChat
+from llmclient.formats.openai_responses import OpenAIResponses
 from llmclient.providers.base import Provider
-from llmclient.providers.endpoint import locate
-from llmclient.providers.gemini import Gemini
-from llmclient.providers.ollama import Ollama
-from llmclient.providers.openai_chat import OpenAIChat
-from llmclient.providers.openai_responses import OpenAIResponses
-from llmclient.providers.vendors import VENDORS
+from llmclient.providers.vendors import VENDORS, locate
 
 ADAPTERS: dict[str, type[Provider]] = {
     adapter.format: adapter for adapter in (Anthropic, OpenAIChat, OpenAIResponses, Gemini, Ollama)

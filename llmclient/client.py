@@ -93,8 +93,8 @@ class LlmClient:
             timeout = read_options({"timeout": timeout}, OPTIONS).get("timeout", math.inf)
         except InvalidRequestError as error:
             raise ConfigurationError(str(error)) from None
-        for name in ("providers", "session"):
-            if name in self._defaults:
+        for name in self._defaults:
+            if OPTIONS[name].per_call:
                 raise ConfigurationError(f"`{name}` cannot be a default: give it to each call")
         self._has_chosen_state = state is not None
         self._check_budget(self._defaults)

@@ -23,7 +23,7 @@ def fresh(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["reference.md", "features.md"])
+@pytest.mark.parametrize("name", ["reference.md", "features.md", "calling.md"])
 def test_the_page_is_not_stale(name, fresh):
     wanted, found = [(folder / name).read_text("utf-8").splitlines() for folder in (fresh, DOCS)]
     assert found == wanted, "run `python docs/generate.py`"

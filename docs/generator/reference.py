@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import copy
 import re
 
 from docs.generator.source import FUNCTIONS, ROOT, exports, find, name_of, path
@@ -160,12 +161,22 @@ def _class(found):
             if is_format_data or name in INTERNAL.get(node.name, "").split():
                 continue
             if isinstance(member, ast.AnnAssign) and not name.startswith("_"):
+                member = _without_declaration(member)
                 members[name] = f"    {_code(member)}  {owner.comment(member)}".rstrip()
             elif isinstance(member, FUNCTIONS) and _is_public(member):
                 members[name] = "\n" + _method(member, owner.module)
     head = f"class {node.name}({', '.join(bases)}):" if bases else f"class {node.name}:"
     body = "\n".join(sorted(members.values(), key=lambda text: text.startswith("\n")))  # Fields go first.
     return [head, body.lstrip("\n")] if members else [f"{head} ..."]
+
+
+def _without_declaration(field):
+    """An option's type, without the `Option` that it is annotated with."""
+    if not _code(field.annotation).startswith("Annotated["):
+        return field
+    plain = copy.copy(field)
+    plain.annotation = field.annotation.slice.elts[0]
+    return plain
 
 
 def _is_shown(base):

@@ -13,8 +13,7 @@ from llmclient.assistant.values import ToolError
 from llmclient.core import codec
 from llmclient.core.errors import ConfigurationError
 from llmclient.core.extras import needs_extra
-from llmclient.core.media import Media
-from llmclient.core.messages import Text, paragraphs
+from llmclient.core.messages import Media, Text, paragraphs
 from llmclient.core.policies import is_seconds
 from llmclient.core.tools import Tool
 

@@ -1,28 +1,13 @@
 """The options of a reply: those of `generate`, and a few more."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from llmclient.assistant.arguments import checker
 from llmclient.assistant.values import Decision
 from llmclient.chain.options import OPTIONS, Options
-from llmclient.core.policies import is_count
-from llmclient.core.settings import SECONDS, Reader, must_be
+from llmclient.core.settings import COUNT, SECONDS, TEXT, Option, declared, must_be
 from llmclient.core.tools import Tool, read_tools, tool
-
-
-class ReplyOptions(Options, total=False):
-    """The keywords of `reply` and `reply_stream`. `system` and `tools` add to the assistant's own."""
-
-    background: str | None
-    skill: str | None
-    deps: Any
-    decisions: Mapping[str, Decision] | None
-    max_steps: int | None
-    max_turns: int | None
-    max_context_tokens: int | None
-    tool_timeout: float | None
-    max_result_bytes: int | None
 
 
 def _read_runnable(tools: Any) -> tuple[Tool, ...]:
@@ -35,21 +20,27 @@ def _read_runnable(tools: Any) -> tuple[Tool, ...]:
     return read
 
 
-_COUNT = must_be("a whole number, 1 or more", is_count)
-_TEXT = must_be("a string", lambda value: isinstance(value, str))
+class ReplyOptions(Options, total=False):
+    """The keywords of `reply` and `reply_stream`. `system` and `tools` add to the assistant's own."""
 
-# The client is not given these.
-OWN_OPTIONS: dict[str, Reader] = {
-    "system": OPTIONS["system"],
-    "tools": _read_runnable,
-    "background": _TEXT,
-    "skill": _TEXT,
-    "deps": lambda value: value,
-    "decisions": must_be("a dict keyed by call id", lambda value: isinstance(value, Mapping)),
-    "max_steps": _COUNT,
-    "max_turns": _COUNT,
-    "max_context_tokens": _COUNT,
-    "tool_timeout": SECONDS,
-    "max_result_bytes": _COUNT,
+    background: Annotated[str | None, Option(TEXT)]
+    skill: Annotated[str | None, Option(TEXT)]
+    deps: Annotated[Any, Option(lambda value: value)]
+    decisions: Annotated[
+        Mapping[str, Decision] | None,
+        Option(must_be("a dict keyed by call id", lambda value: isinstance(value, Mapping))),
+    ]
+    max_steps: Annotated[int | None, Option(COUNT)]
+    max_turns: Annotated[int | None, Option(COUNT)]
+    max_context_tokens: Annotated[int | None, Option(COUNT)]
+    tool_timeout: Annotated[float | None, Option(SECONDS)]
+    max_result_bytes: Annotated[int | None, Option(COUNT)]
+
+
+REPLY_OPTIONS = {**OPTIONS, **declared(ReplyOptions), "tools": Option(_read_runnable)}
+# The assistant keeps these, and gives the client the rest.
+OWN_OPTIONS = {
+    name: option
+    for name, option in REPLY_OPTIONS.items()
+    if name not in OPTIONS or name in ("system", "tools")
 }
-REPLY_OPTIONS = {**OPTIONS, **OWN_OPTIONS}

@@ -29,9 +29,9 @@ from llmclient.client import LlmClient
 from llmclient.core import runtime
 from llmclient.core.errors import ContextLengthError, LlmError, ProviderError, ProviderTimeoutError
 from llmclient.core.events import DoneEvent, ToolCallEvent
-from llmclient.core.messages import ChatMessage, ToolCall, ToolResult
+from llmclient.core.messages import ChatMessage, ToolCall, ToolResult, text_bytes
 from llmclient.core.response import Attempt, Note, Response
-from llmclient.core.sizes import text_bytes, tool_bytes
+from llmclient.core.tools import tool_bytes
 from llmclient.stream import Stream
 
 _SAME_FAILURES = 3  # A model that has made one failing call so many times is stopped.

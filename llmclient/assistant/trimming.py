@@ -6,8 +6,7 @@ the place, with the cached prefix, stays put until a limit is passed again.
 
 import math
 
-from llmclient.core.messages import ChatMessage, is_blank
-from llmclient.core.sizes import message_bytes
+from llmclient.core.messages import ChatMessage, is_blank, message_bytes
 
 _TURN_TOKENS = 4
 

@@ -9,10 +9,10 @@ from llmclient.chain.call import Call
 from llmclient.core import codec
 from llmclient.core.messages import ChatMessage
 from llmclient.core.settings import merge
+from llmclient.providers.base import Translation, translate
 from llmclient.providers.decoder import malformed
 from llmclient.providers.draft import Draft
-from llmclient.providers.lookups.counting import counter
-from llmclient.providers.translation import Translation, translate
+from llmclient.providers.lookups.counting import counter_of
 from llmclient.targets.target import Target
 
 
@@ -34,13 +34,13 @@ class _CountCall(LookupCall[int]):
         raise NotImplementedError
 
     def translate(self, target: Target, allowance: float = 0) -> Translation:
-        if (format := counter(target.provider)) is None:
+        if (format := counter_of(target.provider)) is None:
             raise passed_over("it cannot count tokens")
         body = format.body(codec.OBJECT.decode(self.chat_body(target)))
         return request_for(target, format.path, merge(body, self.extra_body(target)))
 
     def read(self, target: Target, data: bytes, draft: Draft) -> int:
-        format = counter(target.provider)
+        format = counter_of(target.provider)
         assert format is not None
         count = msgspec.convert(codec.decode(data, codec.OBJECT)[format.field], int, strict=False)
         if count < 0:
@@ -59,7 +59,7 @@ class _PromptCount(_CountCall):
         return self._chat.translate(target).body
 
     def extra_body(self, target: Target) -> dict[str, Any]:
-        # The adapter's is in the chat body, of which the counter keeps what its endpoint takes.
+        # The adapter's is in the chat body, of which the counter_of keeps what its endpoint takes.
         return dict(self.options.get("extra_body", {}).get(target.name, {}))
 
 

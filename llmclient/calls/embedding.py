@@ -7,14 +7,14 @@ from typing import Any
 from llmclient.calls.lookup import Errand, LookupCall, passed_over, request_for
 from llmclient.calls.windows import check_lengths
 from llmclient.core import errors
+from llmclient.core.messages import text_bytes
 from llmclient.core.policies import is_count
 from llmclient.core.response import NO_USAGE, Response, Usage
 from llmclient.core.results import Embeddings
-from llmclient.core.sizes import text_bytes
+from llmclient.providers.base import Translation
 from llmclient.providers.decoder import malformed
 from llmclient.providers.draft import Draft
-from llmclient.providers.lookups.embedding import Embedder, embedder
-from llmclient.providers.translation import Translation
+from llmclient.providers.lookups.embedding import Embedder, embedder_of
 from llmclient.targets.access import Access
 from llmclient.targets.target import Target
 
@@ -27,7 +27,7 @@ class _Job:
     def __init__(self, errand: Errand, dimensions: int | None) -> None:
         self.errand = errand
         self.dimensions = self.width = dimensions
-        able = {target: made for target in errand.roster.targets if (made := embedder(target.provider))}
+        able = {target: made for target in errand.roster.targets if (made := embedder_of(target.provider))}
         # In the order as written, so that neither a pool nor an outage changes the vector space.
         self.leader = next(iter(able), errand.roster.targets[0])
         model = self.leader.provider.model

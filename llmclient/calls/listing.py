@@ -6,10 +6,10 @@ from llmclient.calls.lookup import Errand, LookupCall, passed_over, request_for
 from llmclient.core import codec
 from llmclient.core.errors import InvalidResponseError, ProviderError
 from llmclient.core.results import ModelInfo
+from llmclient.providers.base import Translation
 from llmclient.providers.decoder import malformed
 from llmclient.providers.draft import Draft
-from llmclient.providers.lookups.listing import Page, lister
-from llmclient.providers.translation import Translation
+from llmclient.providers.lookups.listing import Page, lister_of
 from llmclient.targets.target import Target
 
 _MOST_PAGES = 1000
@@ -26,12 +26,12 @@ class _PageCall(LookupCall[Page]):
         self._models = models  # On the pages before.
 
     def translate(self, target: Target, allowance: float = 0) -> Translation:
-        if (format := lister(target.provider)) is None:
+        if (format := lister_of(target.provider)) is None:
             raise passed_over("it cannot list its models")
         return request_for(target, format.path(self._cursors[-1] if self._cursors else None))
 
     def read(self, target: Target, data: bytes, draft: Draft) -> Page:
-        format = lister(target.provider)
+        format = lister_of(target.provider)
         assert format is not None
         page = format.read(codec.decode(data, codec.ANY))
         if (cursor := page.cursor) is None:

@@ -15,10 +15,10 @@ from llmclient.core.errors import LlmError, UnsupportedError
 from llmclient.core.messages import ChatMessage
 from llmclient.core.policies import Timeouts
 from llmclient.core.response import Attempt, Response, Usage
+from llmclient.providers.base import Translation
 from llmclient.providers.decoder import Decoder
 from llmclient.providers.draft import Draft
 from llmclient.providers.lookups.base import Lookup, LookupDecoder
-from llmclient.providers.translation import Translation
 from llmclient.targets.access import Access
 from llmclient.targets.pool import Providers
 from llmclient.targets.roster import Roster

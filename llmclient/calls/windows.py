@@ -8,7 +8,7 @@ from llmclient.calls.counting import TextCount
 from llmclient.calls.listing import list_models
 from llmclient.calls.lookup import Errand
 from llmclient.core.errors import ContextLengthError, LlmError, ProviderError
-from llmclient.core.sizes import text_bytes
+from llmclient.core.messages import text_bytes
 from llmclient.providers.lookups.embedding import Embedder
 from llmclient.targets.target import Target
 

@@ -11,9 +11,8 @@ from llmclient.core.messages import ChatMessage
 from llmclient.core.output import Output
 from llmclient.core.secrets import without_secrets
 from llmclient.core.settings import merge
+from llmclient.providers.base import Translation, translate
 from llmclient.providers.decoder import Decoder
-from llmclient.providers.quirks import Quirks
-from llmclient.providers.translation import Translation, translate
 from llmclient.targets import gateway
 from llmclient.targets.access import Access, for_own_chain, tenant_access, uses_operator_keys
 from llmclient.targets.deadlines import Deadlines
@@ -21,6 +20,7 @@ from llmclient.targets.keys import Credential, account_headers
 from llmclient.targets.roster import Roster
 from llmclient.targets.target import Target
 from llmclient.targets.tenant import Tenant
+from llmclient.translate.quirks import Quirks
 
 
 class Call:

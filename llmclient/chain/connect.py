@@ -18,10 +18,10 @@ from llmclient.chain.watch import Observer, Watch
 from llmclient.core.errors import BudgetExceededError, LlmError, ProviderError, UnsupportedError
 from llmclient.core.response import NO_USAGE, Attempt, Outcome
 from llmclient.core.runtime import Expired, Runtime
-from llmclient.providers.refusals import amend
-from llmclient.providers.request import Request
 from llmclient.state.interface import Claim, Grant, Result, log
 from llmclient.targets.target import Target
+from llmclient.translate.refusals import amend
+from llmclient.translate.request import Request
 from llmclient.transport.per_loop import PerLoop
 from llmclient.transport.timed import Timed, TimedEngine
 

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from llmclient.core import codec
 from llmclient.core.errors import ConfigurationError
+from llmclient.core.messages import message_bytes, text_bytes
 from llmclient.core.response import Attempt, Usage
-from llmclient.core.sizes import message_bytes, text_bytes, tool_bytes
+from llmclient.core.tools import tool_bytes
 from llmclient.providers.draft import Draft
 from llmclient.providers.lookups.base import Lookup
-from llmclient.providers.request import Request
 from llmclient.state.interface import NANOS, Charge, Purse, Quote
 from llmclient.targets.target import Target
+from llmclient.translate.request import Request
 
 _LEAST_ANSWER = 16
 _USUAL_ANSWER = 1000

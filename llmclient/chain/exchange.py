@@ -23,16 +23,16 @@ from llmclient.core.prices import Bill
 from llmclient.core.response import Attempt, Outcome, Response
 from llmclient.core.runtime import Expired, Runtime, within
 from llmclient.core.secrets import body_secrets, header_secrets, scrub, secrets_in
-from llmclient.providers import hints
+from llmclient.providers import headers as hints
+from llmclient.providers.base import Translation
 from llmclient.providers.draft import Draft
 from llmclient.providers.failures import unless_echoed
-from llmclient.providers.quirks import DEFAULTS
-from llmclient.providers.request import Request
-from llmclient.providers.translation import Translation
 from llmclient.targets.access import Access
 from llmclient.targets.deadlines import Deadlines
 from llmclient.targets.keys import ask_for_key
 from llmclient.targets.target import Target
+from llmclient.translate.quirks import DEFAULTS
+from llmclient.translate.request import Request
 from llmclient.transport.timed import TimedEngine, TimedReply
 from llmclient.wire.lines import MAX_FRAME, too_large
 
@@ -185,7 +185,7 @@ class Exchange:
         target, access, draft = self.target, self._access, self.draft
         reported, estimate = draft.cost, None
         if reported is None and self._reply is not None:
-            reported = hints.cost(self._reply.headers)
+            reported = hints.reported_cost(self._reply.headers)
         if error is not None and reported is None and self._call.billed:
             uncounted = not (estimates.is_counted(draft) or self._was_free(error))
             estimate = estimates.most_used(self.request, draft) if uncounted else None

@@ -8,8 +8,8 @@ from llmclient.chain.gate import Gate
 from llmclient.core import errors
 from llmclient.core.response import Attempt
 from llmclient.providers.draft import Draft
-from llmclient.providers.request import Request
 from llmclient.state.interface import Charge, Grant, Result
+from llmclient.translate.request import Request
 
 _FREE = Charge()
 _LONGEST_HOLD = 86_400.0  # No quota lasts longer, and one wrong header must not end a provider for good.

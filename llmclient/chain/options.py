@@ -1,44 +1,77 @@
-"""All the options of a call, declared once."""
+"""The options of a call. `core.settings` says how an option is declared."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 from llmclient.core.ids import ID_RULE, is_id
 from llmclient.core.output import read_output
 from llmclient.core.policies import is_count
 from llmclient.core.response import Response
-from llmclient.core.settings import SECONDS, SETTINGS, Reader, Settings, must_be, one_of
+from llmclient.core.settings import SECONDS, Option, Settings, declared, must_be, one_of
 from llmclient.targets.gateway import SESSION_RULE, is_session
 from llmclient.targets.pool import Providers
 from llmclient.targets.tenant import Tenant
 
 OnInterrupt: TypeAlias = Literal["raise", "restart", "continue"]
 
+_FUNCTION = must_be("a function", callable)
+
+
+def _read_delay(value: Any) -> Any:
+    return 0 if value == 0 else SECONDS(value)
+
 
 class Options(Settings, total=False):
     """The keywords of `generate`, `generate_stream` and `preview`, and the client's `defaults`."""
 
-    providers: Providers | None
-    total_timeout: float | None
-    on_interrupt: OnInterrupt | None
-    accept: Callable[[Response[Any]], bool | Awaitable[bool]] | None
-    hedge_after: float | None
-    output_retries: int | None
-    tenant: Tenant | None
-    gateway_skill: str | None
-    session: str | None
+    providers: Annotated[
+        Providers | None,
+        Option(
+            lambda value: value,  # It is checked as the chain is made.
+            "Another chain, [on your endpoints](configuration.md#another-model-of-the-same-vendor)",
+            per_call=True,
+        ),
+    ]
+    total_timeout: Annotated[
+        float | None, Option(SECONDS, "Seconds for [the whole call](failures.md#timeouts)")
+    ]
+    on_interrupt: Annotated[
+        OnInterrupt | None,
+        Option(one_of(*get_args(OnInterrupt)), "What follows [a broken stream](failures.md#interruptions)"),
+    ]
+    accept: Annotated[
+        Callable[[Response[Any]], bool | Awaitable[bool]] | None,
+        Option(_FUNCTION, "Your own [test of an answer](failures.md#accepting-answers)"),
+    ]
+    hedge_after: Annotated[
+        float | None,
+        Option(_read_delay, "Seconds before the next provider is [asked too](failures.md#hedging)"),
+    ]
+    output_retries: Annotated[
+        int | None,
+        Option(
+            must_be("a whole number, 0 or more", lambda value: is_count(value, 0)),
+            "How often a provider is asked to correct [typed output](typed-output.md)",
+        ),
+    ]
+    tenant: Annotated[
+        Tenant | None,
+        Option(
+            must_be("a Tenant", lambda value: isinstance(value, Tenant)), "[Whose call](tenants.md) it is"
+        ),
+    ]
+    gateway_skill: Annotated[
+        str | None,
+        Option(must_be(ID_RULE, is_id), "The skill for an [agent gateway](tenants.md#the-hermes-gateway)"),
+    ]
+    session: Annotated[
+        str | None,
+        Option(must_be(SESSION_RULE, is_session), "The session at an agent gateway", per_call=True),
+    ]
 
 
-OPTIONS: dict[str, Reader] = {
-    **SETTINGS,
-    "providers": lambda value: value,
-    "total_timeout": SECONDS,
-    "on_interrupt": one_of("raise", "restart", "continue"),
-    "accept": must_be("a function", callable),
-    "hedge_after": lambda value: 0 if value == 0 else SECONDS(value),
-    "output_retries": must_be("a whole number, 0 or more", lambda value: is_count(value, 0)),
-    "tenant": must_be("a Tenant", lambda value: isinstance(value, Tenant)),
-    "gateway_skill": must_be(ID_RULE, is_id),
-    "session": must_be(SESSION_RULE, is_session),
-    "output": read_output,  # A keyword of its own, so that the response has its type.
+OPTIONS = {
+    **declared(Options),
+    # It is a keyword of its own in each signature, so that the response has its type.
+    "output": Option(read_output, "The type or schema of [typed output](typed-output.md)"),
 }

@@ -6,8 +6,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from llmclient.chain.options import OnInterrupt
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall
-from llmclient.providers.shared.turns import as_content
+from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
 
 _GO_ON = (
     "Your last answer was cut off. Continue it from exactly where it stopped. "

@@ -28,9 +28,9 @@ from llmclient.core.messages import ChatMessage
 from llmclient.core.output import Mismatch, Output
 from llmclient.core.response import NO_USAGE, Note, Response
 from llmclient.core.stoppable import Stoppable
-from llmclient.providers.refusals import lasting
 from llmclient.targets.gateway import read_session
 from llmclient.targets.target import Target
+from llmclient.translate.refusals import lasting
 
 _NOTHING = Response(
     ChatMessage("assistant", ""), "", "", 0.0, "other", None, NO_USAGE, (), (), None, Headers({}), None

@@ -7,8 +7,7 @@ from operator import length_hint
 from typing import NamedTuple
 
 from llmclient.core.events import Event, ReasoningEvent, TextEvent, ToolCallEvent
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall
-from llmclient.providers.shared.turns import as_content
+from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
 
 
 class Withheld(NamedTuple):

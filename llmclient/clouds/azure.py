@@ -12,12 +12,11 @@ from llmclient.clouds.azure_identity import AzureIdentity
 from llmclient.clouds.base import NOWHERE, Cloud, label, segment, setting
 from llmclient.clouds.identity import CloudAuthorizer
 from llmclient.core.errors import ConfigurationError
-from llmclient.providers.anthropic import Anthropic
+from llmclient.formats.anthropic import Anthropic
+from llmclient.formats.openai_chat import OpenAIChat
+from llmclient.formats.openai_responses import OpenAIResponses
 from llmclient.providers.base import Provider, ProviderOptions
-from llmclient.providers.endpoint import Endpoint
-from llmclient.providers.openai_chat import OpenAIChat
-from llmclient.providers.openai_responses import OpenAIResponses
-from llmclient.providers.vendors import OPENAI, Vendor
+from llmclient.providers.vendors import OPENAI, Endpoint, Vendor
 
 _TOKEN_VARIABLE = "AZURE_OPENAI_AD_TOKEN"
 

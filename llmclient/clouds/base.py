@@ -13,8 +13,7 @@ from llmclient.core.errors import ConfigurationError
 from llmclient.core.http import Authorizer
 from llmclient.core.secrets import MASK
 from llmclient.providers.base import Provider, ProviderOptions
-from llmclient.providers.endpoint import Endpoint, locate
-from llmclient.providers.vendors import Vendor
+from llmclient.providers.vendors import Endpoint, Vendor, locate
 
 NOWHERE = "https://unset.invalid"  # Stands for a host that a missing setting would have named.
 _TOKEN_STARTS = ("eyJ", "ya29.")  # A JWT, and Google's OAuth token.

@@ -8,10 +8,9 @@ from llmclient.clouds.aws_identity import AwsIdentity, SigV4
 from llmclient.clouds.aws_region import is_session, profile_region, session_region
 from llmclient.clouds.base import NOWHERE, Cloud, is_on, label, segment, setting
 from llmclient.core.errors import ConfigurationError
+from llmclient.formats.bedrock import Converse
 from llmclient.providers.base import Provider, ProviderOptions
-from llmclient.providers.bedrock import Converse
-from llmclient.providers.endpoint import Endpoint
-from llmclient.providers.vendors import Vendor
+from llmclient.providers.vendors import Endpoint, Vendor
 
 _REGION = r"[a-z]{2,4}(?:-[a-z]+)+-\d+"  # Strict, since anyone can name a bucket at `NAME.s3-...`.
 _IN_HOST = re.compile(rf"bedrock-runtime(?:-fips)?\.({_REGION})\.")

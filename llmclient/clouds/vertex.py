@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from llmclient.clouds.base import Cloud, is_on, label, segment, setting
 from llmclient.clouds.google_identity import GoogleIdentity, GoogleToken
 from llmclient.core.errors import ConfigurationError
-from llmclient.providers.anthropic import Anthropic
+from llmclient.formats.anthropic import Anthropic
+from llmclient.formats.gemini import Gemini
 from llmclient.providers.base import Provider, ProviderOptions
-from llmclient.providers.endpoint import Endpoint
-from llmclient.providers.gemini import Gemini
-from llmclient.providers.request import Request
-from llmclient.providers.vendors import VENDORS, Vendor
+from llmclient.providers.vendors import VENDORS, Endpoint, Vendor
+from llmclient.translate.quirks import CHAT_ONLY
+from llmclient.translate.request import Request
 
 # A model id, or as much of a resource name before it as the user has.
 _NAME = re.compile(
@@ -30,13 +30,14 @@ GEMINI = Vendor(
     "https://aiplatform.googleapis.com",
     url_variable="GOOGLE_VERTEX_BASE_URL",
     other_hosts=rf"{_IN_HOST.pattern}|aiplatform\.googleapis\.com",
+    quirks={"lacks": CHAT_ONLY},
     price_list="google",
 )
 CLAUDE = replace(
     GEMINI,
     format="anthropic",
     url_variable="ANTHROPIC_VERTEX_BASE_URL",
-    quirks={"body": {"anthropic_version": "vertex-2023-10-16"}, "media_urls": ""},
+    quirks={"lacks": CHAT_ONLY, "body": {"anthropic_version": "vertex-2023-10-16"}, "media_urls": ""},
 )
 
 

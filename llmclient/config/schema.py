@@ -1,7 +1,8 @@
 """Every key of a configuration. A variable's value is text, so numbers are read from text too."""
 
+from collections.abc import Sequence
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from pydantic import (
     AfterValidator,
@@ -12,15 +13,19 @@ from pydantic import (
     Field,
     Tag,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
 
-from llmclient.chain.options import OPTIONS
+from llmclient.chain.options import OPTIONS, Options
 from llmclient.config import secrets
 from llmclient.config.mistakes import Mistake, nearest
 from llmclient.config.spelling import check_spec, read_entry, split_list
-from llmclient.providers.quirks import DEFAULTS as QUIRKS
+from llmclient.core.messages import Cache
+from llmclient.core.policies import Timeouts
+from llmclient.core.settings import Settings
+from llmclient.translate.quirks import DEFAULTS as QUIRKS
 
 
 def _not_a_switch(value: object) -> object:
@@ -135,36 +140,42 @@ _State = Annotated[
 ]
 
 
-class SettingsTable(Table):
-    """A provider's `defaults`."""
+# How a configuration writes each type of option. Any other type, such as a function, is for code only.
+_WRITTEN_AS: dict[object, object] = {
+    str | None: str,
+    int | None: Whole,
+    float | None: Number,
+    bool | None: bool,
+    str | Sequence[str] | None: Annotated[
+        list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+    ],
+    float | Timeouts | None: Timeout,
+    Cache | None: Annotated[Cache, Field(union_mode="left_to_right")],
+}
 
-    system: str | None = None
-    max_tokens: Whole | None = None
-    temperature: Number | None = None
-    top_p: Number | None = None
-    stop: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] | None = None
-    seed: Whole | None = None
-    parallel_tool_calls: bool | None = None
-    reasoning: Annotated[str, _WORD] | None = None
-    cache: Annotated[bool | Literal["5m", "1h"], Field(union_mode="left_to_right")] | None = None
-    timeout: Timeout | None = None
 
+class _OptionsTable(Table):
     @field_validator("*")
     @classmethod
     def _in_range(cls, value: Any, info: ValidationInfo) -> Any:
         if value is not None and not isinstance(value, Table):
-            OPTIONS[str(info.field_name)](value)
+            OPTIONS[str(info.field_name)].read(value)
         return value
 
 
-class DefaultsTable(SettingsTable):
-    """The client's `defaults`."""
+def _table_of(options: type) -> Any:
+    """A table with a key for each of these options that a configuration can hold."""
+    fields: dict[str, Any] = {}
+    for name, kind in get_type_hints(options).items():
+        is_choice = get_origin(get_args(kind)[0]) is Literal
+        written: Any = _WRITTEN_AS.get(kind, Annotated[str, _WORD] if is_choice else None)
+        if written is not None and not OPTIONS[name].per_call:
+            fields[name] = (written | None, None)
+    return create_model(options.__name__, __base__=_OptionsTable, **fields)
 
-    total_timeout: Number | None = None
-    on_interrupt: Annotated[str, _WORD] | None = None
-    hedge_after: Number | None = None
-    output_retries: Whole | None = None
-    gateway_skill: str | None = None
+
+SettingsTable = _table_of(Settings)  # A provider's `defaults`.
+DefaultsTable = _table_of(Options)  # The client's.
 
 
 class ProviderTable(Table):
@@ -176,7 +187,7 @@ class ProviderTable(Table):
     headers: Annotated[dict[str, str], AfterValidator(secrets.check_headers)] | None = None
     headers_env: dict[str, str] | None = None
     extra_body: Annotated[dict[str, Any], AfterValidator(secrets.check_body)] | None = None
-    defaults: SettingsTable | None = None
+    defaults: SettingsTable | None = None  # type: ignore[valid-type]
     late_system: Annotated[Literal["user", "native", "hoist"], _WORD] | None = None
     limits: LimitsTable | None = None
     quirks: dict[str, Any] | None = None
@@ -226,7 +237,7 @@ class Config(Table):
     timeout: Timeout | None = None
     retries: Annotated[int, Field(ge=0), _NUMBER] | None = None
     breaker: Annotated[Annotated[bool, _PLAIN] | Annotated[BreakerTable, _TABLE], _BY_SHAPE] | None = None
-    defaults: DefaultsTable | None = None
+    defaults: DefaultsTable | None = None  # type: ignore[valid-type]
     prices: dict[str, _Price] | None = None
     engine: Annotated[Literal["aiohttp", "httpx"], _WORD] | None = None
     max_connections: Count | None = None

@@ -7,9 +7,10 @@ import msgspec
 
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
-from llmclient.core.media import Cache, Media
 from llmclient.core.messages import (
+    Cache,
     ChatMessage,
+    Media,
     Part,
     Reasoning,
     Replay,

@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from llmclient.core.errors import InvalidRequestError
-from llmclient.core.media import CACHE_MARKS, Media
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, ToolResult, is_blank
+from llmclient.core.messages import (
+    ChatMessage,
+    Reasoning,
+    Text,
+    ToolResult,
+    check_message,
+    is_blank,
+)
 from llmclient.core.openai_shape import read_message, write_messages
 
 Prompt: TypeAlias = str | Sequence[ChatMessage | Mapping[str, Any]]
 """A string, which is one user turn, or messages and OpenAI-shaped dicts, mixed freely."""
 
 _TEXT_ROLES = ("user", "assistant", "system")
-_ALLOWED_PARTS: dict[str, tuple[type[Part], ...]] = {
-    "system": (Text,),
-    "user": (Text, Media),
-    "assistant": (Text, Media, Reasoning, ToolCall),
-    "tool": (ToolResult,),
-}
 
 
 def to_messages(prompt: Prompt) -> list[ChatMessage]:
@@ -36,7 +36,7 @@ def to_messages(prompt: Prompt) -> list[ChatMessage]:
             else:
                 message = _read(item)
             if message.role not in _TEXT_ROLES or type(message.content) is not str:
-                _check(message)
+                check_message(message)
             messages.append(message)
     except InvalidRequestError as error:
         raise InvalidRequestError(f"message {len(messages)}: {error}") from None
@@ -51,31 +51,6 @@ def _read(item: object) -> ChatMessage:
     if not isinstance(item, Mapping):
         raise InvalidRequestError(f"expected a ChatMessage or a dict, not {type(item).__name__}")
     return read_message(item)
-
-
-def _check(message: ChatMessage) -> None:
-    role = message.role
-    if not isinstance(role, str) or role not in _ALLOWED_PARTS:
-        raise InvalidRequestError(f"unknown role {role!r}; use system, user, assistant or tool")
-    if not isinstance(message.content, str | tuple):
-        kind = type(message.content).__name__
-        raise InvalidRequestError(f"content must be a string or a list of parts, not {kind}")
-    if role == "tool" and (isinstance(message.content, str) or not message.content):
-        raise InvalidRequestError("a tool turn needs a tool_call_id, or ToolResult(call_id, content) parts")
-    for part in message.parts:
-        if not isinstance(part, _ALLOWED_PARTS[role]):
-            raise InvalidRequestError(f"content of a {role} turn cannot hold {type(part).__name__}")
-        inner = part.content if isinstance(part, ToolResult) and type(part.content) is tuple else ()
-        for marked in (part, *inner):
-            if (getattr(marked, "cache", False) or False) not in CACHE_MARKS:
-                raise InvalidRequestError("a part's cache must be True, False, '5m' or '1h'")
-        match part:
-            case Text(str()) | Reasoning(str()) | Media() | ToolResult(str()):
-                pass
-            case ToolCall(str(), str(), dict() | None):
-                pass
-            case _:
-                raise InvalidRequestError(f"a {type(part).__name__} part has a field of the wrong type")
 
 
 def read_prompt(prompt: Prompt) -> list[ChatMessage]:

@@ -1,12 +1,17 @@
-"""The options that shape one provider's request, and how options are checked."""
+"""How an option is declared, and the options that shape one provider's request.
+
+An option is one field of a TypedDict: its type, annotated with an `Option`. From that follow its check, its
+key in a configuration, whether it goes on the wire, its telemetry attribute and its row in the docs. A format
+that takes it names its field in the `fields` quirk. Every other format leaves it out, with a note.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args, get_type_hints
 
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
 from llmclient.core.http import clean_headers
-from llmclient.core.media import CACHE_MARKS, Cache
+from llmclient.core.messages import CACHE_MARKS, Cache
 from llmclient.core.policies import Timeouts, is_count, is_seconds
 from llmclient.core.tools import ToolLike, read_tools
 
@@ -14,23 +19,20 @@ Effort: TypeAlias = Literal["off", "low", "medium", "high"]
 Reader: TypeAlias = Callable[[Any], Any]  # Gives the option's clean value, or raises ValueError.
 
 
-class Settings(TypedDict, total=False):
-    """The options that an adapter's `defaults` may hold too. None is the same as not given."""
+class Option(NamedTuple):
+    """All that is said of an option, beside its name and type."""
 
-    system: str | None
-    max_tokens: int | None
-    temperature: float | None
-    top_p: float | None
-    stop: str | Sequence[str] | None
-    seed: int | None
-    tools: Sequence[ToolLike] | None
-    tool_choice: str | Mapping[str, Any] | None
-    parallel_tool_calls: bool | None
-    reasoning: Effort | None
-    cache: Cache | None
-    timeout: float | Timeouts | None
-    extra_body: Mapping[str, Mapping[str, Any]] | None
-    headers: Mapping[str, Mapping[str, str]] | None
+    read: Reader
+    about: str = ""  # Its row in the docs, in Markdown.
+    on_wire: bool = False  # It is sent as it is, in the field that the `fields` quirk names.
+    attribute: str | None = None  # Its name on a span.
+    per_call: bool = False  # It cannot be one of the client's defaults.
+
+
+def declared(options: type) -> dict[str, Option]:
+    """The options of a TypedDict, by name, in the order written."""
+    hints = get_type_hints(options, include_extras=True)
+    return {name: hint.__metadata__[0] for name, hint in hints.items()}
 
 
 def must_be(what: str, test: Callable[[Any], bool]) -> Reader:
@@ -87,27 +89,75 @@ def _by_provider(read: Reader) -> Reader:
     return read_each
 
 
-_BOOL = must_be("True or False", lambda value: isinstance(value, bool))
-SECONDS = must_be("a positive number of seconds", is_seconds)
+def _read_timeout(value: Any) -> Any:
+    return value if isinstance(value, Timeouts) else SECONDS(value)
 
-SETTINGS: dict[str, Reader] = {
-    "system": must_be("a string", lambda value: isinstance(value, str)),
-    "max_tokens": must_be("a whole number, 1 or more", lambda value: is_count(value) and value < 2**31),
-    "temperature": _between(0, 2),
-    "top_p": _between(0, 1),
-    "stop": _read_stop,
-    "seed": must_be("a 64-bit integer", lambda value: is_count(value, -(2**63)) and value < 2**63),
-    "tools": read_tools,
-    "tool_choice": _read_tool_choice,
-    "parallel_tool_calls": _BOOL,
-    "reasoning": one_of("off", "low", "medium", "high"),
-    "cache": must_be(
-        "True, False, '5m' or '1h'", lambda value: type(value) in (bool, str) and value in CACHE_MARKS
-    ),
-    "timeout": lambda value: value if isinstance(value, Timeouts) else SECONDS(value),
-    "extra_body": _by_provider(read_json_object),
-    "headers": _by_provider(clean_headers),
-}
+
+BOOLEAN = must_be("True or False", lambda value: isinstance(value, bool))
+TEXT = must_be("a string", lambda value: isinstance(value, str))
+COUNT = must_be("a whole number, 1 or more", is_count)
+_TOKENS = must_be("a whole number, 1 or more", lambda value: is_count(value) and value < 2**31)
+SECONDS = must_be("a positive number of seconds", is_seconds)
+_SEED = must_be("a 64-bit integer", lambda value: is_count(value, -(2**63)) and value < 2**63)
+_CACHE = must_be(
+    "True, False, '5m' or '1h'", lambda value: type(value) in (bool, str) and value in CACHE_MARKS
+)
+
+
+def _sent(read: Reader, about: str, attribute: str) -> Option:
+    return Option(read, about, on_wire=True, attribute=f"gen_ai.request.{attribute}")
+
+
+class Settings(TypedDict, total=False):
+    """The options that an adapter's `defaults` may hold too. None is the same as not given."""
+
+    system: Annotated[
+        str | None, Option(TEXT, "Used unless the prompt starts with a [system message](system-messages.md)")
+    ]
+    max_tokens: Annotated[
+        int | None, _sent(_TOKENS, "The most output tokens, reasoning included", "max_tokens")
+    ]
+    temperature: Annotated[float | None, _sent(_between(0, 2), "0 to 2", "temperature")]
+    top_p: Annotated[float | None, _sent(_between(0, 1), "0 to 1", "top_p")]
+    stop: Annotated[
+        str | Sequence[str] | None,
+        _sent(
+            _read_stop,
+            "A string or a list. Where a provider cannot take it, the client cuts the answer",
+            "stop_sequences",
+        ),
+    ]
+    seed: Annotated[int | None, _sent(_SEED, "An integer", "seed")]
+    tools: Annotated[
+        Sequence[ToolLike] | None, Option(read_tools, "The [tools](tools.md) that the model may call")
+    ]
+    tool_choice: Annotated[
+        str | Mapping[str, Any] | None,
+        Option(_read_tool_choice, "Whether it [must call one](tools.md#choosing)"),
+    ]
+    parallel_tool_calls: Annotated[bool | None, Option(BOOLEAN, "`False` allows one call at a time")]
+    reasoning: Annotated[
+        Effort | None, Option(one_of(*get_args(Effort)), "How much the model [reasons](history.md#reasoning)")
+    ]
+    cache: Annotated[
+        Cache | None, Option(_CACHE, '`True` or `"1h"` marks the prompt for [caching](history.md#caching)')
+    ]
+    timeout: Annotated[
+        float | Timeouts | None,
+        Option(_read_timeout, "Seconds for [each attempt](failures.md#timeouts), or `Timeouts`"),
+    ]
+    extra_body: Annotated[
+        Mapping[str, Mapping[str, Any]] | None,
+        Option(_by_provider(read_json_object), "More JSON fields, keyed by provider name"),
+    ]
+    headers: Annotated[
+        Mapping[str, Mapping[str, str]] | None,
+        Option(_by_provider(clean_headers), "More headers, keyed by provider name"),
+    ]
+
+
+SETTINGS = declared(Settings)
+WIRE_SETTINGS = tuple(name for name, option in SETTINGS.items() if option.on_wire)
 
 _ELSEWHERE = {
     "stream": "; call generate_stream",
@@ -117,17 +167,15 @@ _ELSEWHERE = {
 }
 
 
-def read_options(options: Mapping[str, Any], readers: Mapping[str, Reader]) -> dict[str, Any]:
+def read_options(options: Mapping[str, Any], known: Mapping[str, Option]) -> dict[str, Any]:
     """A checked copy of some options, without those that are None."""
     clean = {}
     for name, value in options.items():
-        if name not in readers:
-            raise TypeError(
-                f"unknown option {name!r}{_ELSEWHERE.get(name) or suggestion(name, list(readers))}"
-            )
+        if name not in known:
+            raise TypeError(f"unknown option {name!r}{_ELSEWHERE.get(name) or suggestion(name, list(known))}")
         if value is not None:
             try:
-                clean[name] = readers[name](value)
+                clean[name] = known[name].read(value)
             except ValueError as error:
                 raise InvalidRequestError(f"{name} {error}") from None
     return clean

@@ -1,14 +1,23 @@
 """Histories as versioned JSON."""
 
+import functools
 import json
-from typing import Any
+import operator
+from typing import Any, get_args
 
 import msgspec
 
 from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
-from llmclient.core.media import Cache, Media
-from llmclient.core.messages import ChatMessage, Reasoning, Role, Text, ToolCall, ToolResult
+from llmclient.core.messages import (
+    Cache,
+    ChatMessage,
+    Media,
+    Part,
+    Role,
+    Text,
+    ToolResult,
+)
 from llmclient.core.prompt import Prompt, to_messages
 
 FORMAT = "llmclient.messages"
@@ -24,9 +33,14 @@ class _StoredResult(msgspec.Struct, forbid_unknown_fields=True, tag="tool_result
     cache: Cache = False
 
 
+_StoredPart: Any = functools.reduce(
+    operator.or_, [_StoredResult if kind is ToolResult else kind for kind in get_args(Part)]
+)
+
+
 class _Stored(msgspec.Struct, forbid_unknown_fields=True):
     role: Role
-    content: str | list[Text | Media | Reasoning | ToolCall | _StoredResult]
+    content: str | list[_StoredPart]
     name: str | None = None
 
 

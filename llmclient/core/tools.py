@@ -1,13 +1,14 @@
 """Tools that a model may call."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
 import msgspec
 
+from llmclient.core import codec
 from llmclient.core.errors import InvalidRequestError
-from llmclient.core.media import CACHE_MARKS, Cache
+from llmclient.core.messages import CACHE_MARKS, Cache
 from llmclient.core.openai_shape import read_cache_mark
 from llmclient.core.policies import is_seconds
 from llmclient.core.signatures import Signature, describe
@@ -143,3 +144,7 @@ def _read_tool(tool: object) -> Tool:
     raise ValueError(
         "takes functions, Tool values and OpenAI function dicts; send a provider's own tools with extra_body"
     )
+
+
+def tool_bytes(tools: Iterable[Tool]) -> int:
+    return sum(len(codec.encode_mended((tool.name, tool.description, tool.parameters))[0]) for tool in tools)

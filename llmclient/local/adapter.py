@@ -2,10 +2,11 @@
 
 from typing import Unpack
 
+from llmclient.formats.openai_chat import OpenAIChat
 from llmclient.local.engine import LocalEngine
 from llmclient.providers.base import ProviderOptions
-from llmclient.providers.openai_chat import OpenAIChat
 from llmclient.providers.vendors import Vendor
+from llmclient.translate.quirks import CHAT_ONLY
 
 _VENDOR = Vendor(
     "local",
@@ -13,6 +14,7 @@ _VENDOR = Vendor(
     "http://in-process",
     hosted=False,
     quirks={
+        "lacks": CHAT_ONLY,
         "fields": {name: name for name in ("max_tokens", "temperature", "top_p", "stop")},
         "max_stops": 1000,
         "stream_body": {},  # The engine passes every field on, and mistralrs refuses one that it lacks.

@@ -1,7 +1,7 @@
-"""The base class of adapters."""
+"""The base class of adapters, and the translation of a call into the bytes that one is sent."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self, TypedDict
 
 import msgspec
@@ -9,16 +9,34 @@ import msgspec
 from llmclient.core import codec
 from llmclient.core.errors import ConfigurationError, InvalidRequestError, ProviderError
 from llmclient.core.http import Authorizer, Engine, clean_headers
+from llmclient.core.messages import ChatMessage
+from llmclient.core.output import Output
 from llmclient.core.policies import Limits
 from llmclient.core.secrets import Key
-from llmclient.core.settings import SETTINGS, Settings, merge, read_json_object, read_options, suggestion
+from llmclient.core.settings import (
+    SETTINGS,
+    Settings,
+    is_restated,
+    merge,
+    read_json_object,
+    read_options,
+    suggestion,
+)
 from llmclient.providers.decoder import Decoder
-from llmclient.providers.endpoint import Endpoint, locate
 from llmclient.providers.failures import read_error
-from llmclient.providers.models import model_quirks
-from llmclient.providers.quirks import DEFAULTS, LateSystem, Quirks
-from llmclient.providers.request import Request
-from llmclient.providers.vendors import Vendor
+from llmclient.providers.vendors import HOST_QUIRKS, Endpoint, Vendor, locate
+from llmclient.translate.history import (
+    adapt_history,
+    check_opening,
+    drop_stale_reasoning,
+    encode_for_wire,
+    fit_prefill,
+)
+from llmclient.translate.models import model_quirks
+from llmclient.translate.quirks import DEFAULTS, LateSystem, Quirks
+from llmclient.translate.request import Request
+from llmclient.translate.settings import fit_output, fit_settings
+from llmclient.translate.system import place_system, put_before_preamble, split_preamble
 
 
 class ProviderOptions(TypedDict, total=False):
@@ -82,9 +100,9 @@ class Provider:
         self.limits = limits
         self.given_name = name
         self.vendor = vendor or self.vendor
-        self.headers: dict[str, str] = _read("headers", clean_headers, headers or {})
-        self.extra_body: dict[str, Any] = _read("extra_body", read_json_object, extra_body or {})
-        self.defaults: dict[str, Any] = _read(
+        self.headers: dict[str, str] = _read_keyword("headers", clean_headers, headers or {})
+        self.extra_body: dict[str, Any] = _read_keyword("extra_body", read_json_object, extra_body or {})
+        self.defaults: dict[str, Any] = _read_keyword(
             "defaults:", lambda d: read_options(d, SETTINGS), defaults or {}
         )
         own: dict[str, Any] = {**(quirks or {}), **({"late_system": late_system} if late_system else {})}
@@ -105,6 +123,7 @@ class Provider:
             **self.format_quirks,
             **vendor.quirks,
             **(vendor.home_quirks if endpoint.at_home else {}),
+            **HOST_QUIRKS.get(endpoint.host, {}),
             **model_quirks(self.format, self.model, vendor.name, endpoint.at_home),
             **self._own_quirks,
         }
@@ -205,7 +224,7 @@ def _require(condition: object, message: str) -> None:
         raise ConfigurationError(message)
 
 
-def _read(name: str, read: Any, value: Any) -> Any:
+def _read_keyword(name: str, read: Any, value: Any) -> Any:
     try:
         return read(value)
     except (ValueError, InvalidRequestError) as error:
@@ -222,3 +241,71 @@ def _read_quirks(quirks: dict[str, Any]) -> Quirks:
         except msgspec.ValidationError as error:
             raise ConfigurationError(f"{name} is wrong: {error}") from None
     return checked
+
+
+class Translation(msgspec.Struct, frozen=True, gc=False):
+    request: Request
+    url: str
+    body: bytes
+    method: str = "POST"
+
+
+def translate(
+    provider: Provider,
+    quirks: Quirks,
+    messages: list[ChatMessage],
+    settings: Mapping[str, Any],
+    output: Output | None,
+    stream: bool,
+    extra_body: Mapping[str, Any] | None,
+    live: bool = False,
+) -> Translation:
+    request = Request(messages, stream, quirks, provider.issuer)
+    request.live, request.format, request.model = live, provider.format, provider.model
+    leading, rest = split_preamble(messages)
+    if leading:
+        leading = adapt_history(request, leading)
+    request.messages = adapt_history(request, rest)
+    place_system(request, leading, settings.get("system"))
+    if (identity := settings.get("identity")) and not identity.isspace():
+        put_before_preamble(request, identity)
+    if request.messages[0].role == "assistant":
+        check_opening(request)
+    fit_settings(request, settings)
+    if output is not None:
+        fit_output(request, output)
+    if request.messages[-1].role == "assistant":
+        fit_prefill(request)
+    if quirks["binds_prefix"]:
+        drop_stale_reasoning(request)
+    body = provider.body(request)
+    if extra_body:
+        _note_replaced(request, body, extra_body)
+        body = merge(body, extra_body)
+    encoded, mended = encode_for_wire(body)
+    request.size = len(encoded)
+    if mended:
+        request.note("surrogate_replaced", "half of a surrogate pair was sent as U+FFFD")
+    return Translation(request, provider.address(provider.path(request)), encoded)
+
+
+def _note_replaced(request: Request, body: dict[str, Any], extra_body: Mapping[str, Any]) -> None:
+    """Say where `extra_body` overrides what the caller set. The client's own fields are there to be set."""
+    quirks = request.quirks
+    for path in _replaced(body, extra_body, ""):
+        if request.limit_is_ours and path == quirks["fields"]["max_tokens"]:
+            request.limit_is_ours = False
+        elif (field := path.partition(".")[0]) not in quirks["body"] and field not in quirks["stream_body"]:
+            request.note("setting_replaced", f"extra_body replaced what the call had put in {path}")
+
+
+def _replaced(body: dict[str, Any], extra: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    for key, new in extra.items():
+        old = body.get(key, new)
+        if type(old) is dict and type(new) is dict:
+            yield from _replaced(old, new, f"{prefix}{key}.")
+        elif type(old) in (list, tuple) and type(new) is list:
+            if any(item not in new and is_restated(item, new) for item in old):
+                yield prefix + key
+        elif old != new:
+            yield prefix + key

@@ -11,7 +11,7 @@ from llmclient.core import codec
 from llmclient.core.errors import InvalidResponseError, ProviderError
 from llmclient.providers.draft import Draft
 from llmclient.providers.failures import classify, parse_or_text, read_failure
-from llmclient.providers.request import Request
+from llmclient.translate.request import Request
 from llmclient.wire.framing import Framer, ServerSentEvents, WholeBody
 
 T = TypeVar("T")

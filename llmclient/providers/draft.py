@@ -9,18 +9,25 @@ import msgspec
 from msgspec.structs import replace
 
 from llmclient.core import codec
-from llmclient.core.errors import BAD_ANSWER, InvalidResponseError
+from llmclient.core.errors import BAD_ANSWER, ContextLengthError, InvalidResponseError
 from llmclient.core.events import CustomEvent, Event, ReasoningEvent, TextEvent, ToolCallEvent
-from llmclient.core.media import Media
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Replay, Text, ToolCall
+from llmclient.core.messages import (
+    ChatMessage,
+    Media,
+    Part,
+    Reasoning,
+    Replay,
+    Text,
+    ToolCall,
+    as_content,
+    exact_arguments,
+    rename_arguments,
+)
 from llmclient.core.response import NO_USAGE, FinishReason, Usage
 from llmclient.providers.failures import read_finish
 from llmclient.providers.filters import Echo, Opening, Partials, Stops, Thoughts, whole_characters
-from llmclient.providers.request import Request
-from llmclient.providers.shared.prefix import prefix_of
-from llmclient.providers.shared.turns import as_content
-from llmclient.providers.tool_calls import GivenCalls, read_call, rename_arguments
-from llmclient.providers.truncation import check_prompt_was_read
+from llmclient.translate.history import prefix_of
+from llmclient.translate.request import Request
 
 
 class Slot(msgspec.Struct, eq=False):
@@ -344,3 +351,86 @@ def _opening_for(request: Request) -> Opening | None:
         # An enforced schema leaves no room for reasoning, and holding its text would hold the partial values.
         return Thoughts(tag, request.quirks["starts_thinking"] and not (request.live and request.strict))
     return None
+
+
+def read_call(id: str, name: str, pieces: list[str], cut: bool) -> ToolCall:
+    """The call whose arguments came in these pieces. `cut` says that a token limit ended them."""
+    raw = "".join(pieces)
+    id, name, raw = (text if text.isascii() else codec.mend(text) for text in (id, name, raw))
+    if cut and not raw.strip():
+        return ToolCall(id, name, None, raw)
+    call = ToolCall.parse(id, name, raw)
+    # The start of a nested object can look like a restatement, so a call that was cut is never repaired.
+    if call.arguments is None and len(pieces) > 1 and not cut:
+        repaired = ToolCall.parse(id, name, codec.mend(_without_restatements(pieces)))
+        if repaired.arguments is not None:
+            return repaired
+    return call
+
+
+def _without_restatements(pieces: list[str]) -> str:
+    """Some servers send all so far in each piece, the whole once more, or `{}` to hold a place."""
+    if pieces[0].strip() == "{}":
+        pieces = pieces[1:]
+    *earlier, last = pieces
+    before = "".join(earlier)
+    if last.startswith(before) or all(map(str.startswith, pieces[1:], earlier)):
+        return last
+    whole, again = (ToolCall.parse("", "", text).arguments for text in (before, last))
+    return before if whole is not None and again in ({}, whole) else before + last
+
+
+class GivenCalls:
+    """The calls of one reply so far."""
+
+    __slots__ = ("_sharing", "ids")
+
+    def __init__(self) -> None:
+        self.ids: dict[str, ToolCall] = {}
+        self._sharing: dict[str, set[bytes]] = {}  # What was called under each id that came more than once.
+
+    def is_repeat(self, call: ToolCall) -> bool:
+        """Whether a call with this id, name and arguments has come before. Two ids make two calls."""
+        if call.id not in self.ids:
+            return False
+        if call.id not in self._sharing:
+            self._sharing[call.id] = {_identity(self.ids[call.id])}
+        seen, identity = self._sharing[call.id], _identity(call)
+        repeated = identity in seen
+        seen.add(identity)
+        return repeated
+
+
+def _identity(call: ToolCall) -> bytes:
+    arguments = call.raw_arguments if call.arguments is None else exact_arguments(call)
+    return msgspec.json.encode(codec.mend((call.name, arguments)), order="sorted", enc_hook=_digits)
+
+
+def _digits(number: codec.WrittenFloat) -> list[str]:
+    return [number.text]
+
+
+_CJK = "\u3040-\u9fff\uac00-\ud7af"
+# Tokenizers split text at least this finely: at words, at three digits and at four CJK characters.
+_AT_LEAST_A_TOKEN = re.compile(rf"[{_CJK}]{{1,4}}|\d{{1,3}}|[^\s\d!-&(-@\[-`{{-~{_CJK}]+")
+_OLLAMA = re.compile(r"fp_ollama|resp_\d{1,6}|msg_[0-9a-f]{24}")  # Its fingerprint, and its ids.
+_SMALLEST_WINDOW = 64  # A lower count is a placeholder, from a server that does not count.
+_SMALLEST_USUAL_WINDOW = 2048
+
+
+def check_prompt_was_read(request: Request, usage: Usage, server_mark: str | None) -> None:
+    """Raises `ContextLengthError` if the server counted fewer tokens than the prompt can possibly have."""
+    read = usage.input_tokens or 0
+    # Most text has about four bytes to a token, so a smaller body is not worth counting.
+    if read < _SMALLEST_WINDOW or request.size < 4 * read:
+        return
+    text = "\n".join([request.system, *[message.text for message in request.messages]])
+    least = _AT_LEAST_A_TOKEN.subn("", text)[1]
+    fills_window = request.is_one_prompt and read >= _SMALLEST_USUAL_WINDOW and read.bit_count() == 1
+    # Another server may only be estimating, so it takes a wider gap to show a cut.
+    if least > (read if fills_window or _OLLAMA.fullmatch(server_mark or "") else 2 * read):
+        raise ContextLengthError(
+            f"the server cut the prompt: it read {read} tokens of at least {least}. "
+            "Give the model a larger context window, or send less",
+            code="prompt_truncated",
+        )

@@ -10,7 +10,7 @@ from typing import Any
 
 from llmclient.core import codec, errors
 from llmclient.core.response import FinishReason
-from llmclient.providers import hints
+from llmclient.providers.headers import retry_after, spent_for
 
 _STATUS_OF_CODE = {
     code: status
@@ -205,14 +205,14 @@ def classify(
     ):
         kind = errors.BadRequestError
     delay = next((item["retryDelay"] for item in details if isinstance(item.get("retryDelay"), str)), None)
-    wait = hints.retry_after(headers, delay)
+    wait = retry_after(headers, delay)
     body_id = fields.get("request_id")
     return kind(
         message,
         status=status,
         code=codes[0] if codes else None,
         retryable=False if status in (424, 501) or (status and status < 400) else None,
-        retry_after=hints.spent_for(headers) if wait is None and status == 429 else wait,
+        retry_after=spent_for(headers) if wait is None and status == 429 else wait,
         request_id=body_id if isinstance(body_id, str) else None,
     )
 

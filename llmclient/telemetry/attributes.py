@@ -1,13 +1,13 @@
 """Calls, attempts and messages, in the names of the GenAI semantic conventions."""
 
-from typing import Any
+from typing import Any, assert_never
 from urllib.parse import urlsplit
 
 from llmclient.chain.call import Call
 from llmclient.core import codec
-from llmclient.core.media import Media
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, ToolResult
+from llmclient.core.messages import ChatMessage, Media, Part, Reasoning, Text, ToolCall, ToolResult
 from llmclient.core.response import Response, Usage
+from llmclient.core.settings import SETTINGS
 from llmclient.targets.target import Target
 
 Attributes = dict[str, Any]
@@ -20,13 +20,6 @@ _PROVIDERS = {
     "foundry": "azure.ai.inference",
     "xai": "x_ai",
     "mistral": "mistral_ai",
-}
-_SETTINGS = {
-    "max_tokens": "gen_ai.request.max_tokens",
-    "temperature": "gen_ai.request.temperature",
-    "top_p": "gen_ai.request.top_p",
-    "seed": "gen_ai.request.seed",
-    "stop": "gen_ai.request.stop_sequences",
 }
 
 
@@ -53,7 +46,7 @@ def of_target(call: Call, target: Target) -> Attributes:
 def of_request(call: Call, target: Target) -> Attributes:
     settings = call.settings(target)
     return _known(
-        {name: settings.get(option) for option, name in _SETTINGS.items()}
+        {option.attribute: settings.get(name) for name, option in SETTINGS.items() if option.attribute}
         | {
             "gen_ai.request.model": target.provider.model,
             "gen_ai.request.stream": call.live or None,
@@ -112,3 +105,5 @@ def _part(part: Part) -> Attributes:
             return {"type": "tool_call_response", "id": part.call_id, "response": part.text}
         case Media():  # Not its bytes, which are large, or its URL, which may be signed.
             return {"type": "media", "mime_type": part.media_type}
+        case _:
+            assert_never(part)

@@ -7,14 +7,13 @@ import msgspec
 from llmclient.core import codec
 from llmclient.core.events import CustomEvent
 from llmclient.core.http import HttpRequest
-from llmclient.core.media import Media
-from llmclient.core.messages import ChatMessage, Reasoning, Text, ToolCall, ToolResult
+from llmclient.core.messages import ChatMessage, Media, Reasoning, Text, ToolCall, ToolResult
 from llmclient.core.response import Usage
 from llmclient.core.storage import dump_messages, load_messages
 from llmclient.core.tools import Tool
 from llmclient.providers.decoder import Decoder
-from llmclient.providers.request import Request
 from llmclient.testing.script import Finish, Frame
+from llmclient.translate.request import Request
 from llmclient.wire.framing import Framer, JsonLines
 
 _FRAMES = {kind.__name__: kind for kind in Frame.__args__}

@@ -4,14 +4,15 @@ import uuid
 from collections.abc import Iterable
 from typing import Any, Unpack
 
+from llmclient.core.settings import WIRE_SETTINGS
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.decoder import Decoder
-from llmclient.providers.quirks import DEFAULTS, LEVELS, Quirks
-from llmclient.providers.request import Request
 from llmclient.providers.vendors import VENDORS, Vendor
 from llmclient.testing.engine import ScriptedEngine
 from llmclient.testing.format import FakeDecoder, FakeRequest, write_request
 from llmclient.testing.script import Entry, Script, ScriptExhausted
+from llmclient.translate.quirks import DEFAULTS, LEVELS, Quirks
+from llmclient.translate.request import Request
 
 # It takes everything as it is, whatever its model is called, so that `requests` shows what was asked.
 _QUIRKS: Quirks = {
@@ -19,7 +20,7 @@ _QUIRKS: Quirks = {
     "late_system": "native",
     "alternate": False,
     "names": True,
-    "fields": {**DEFAULTS["fields"], "parallel_tool_calls": "parallel_tool_calls"},
+    "fields": {name: name for name in (*WIRE_SETTINGS, "parallel_tool_calls")},
     "reasoning": {level: {} for level in ("off", *LEVELS)},
     "tools": "yes",
     "strict_tools": True,

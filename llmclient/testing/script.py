@@ -12,8 +12,7 @@ import msgspec
 
 from llmclient.core import codec, errors
 from llmclient.core.events import CustomEvent
-from llmclient.core.media import Media
-from llmclient.core.messages import ChatMessage, Reasoning, Text, ToolCall
+from llmclient.core.messages import ChatMessage, Media, Reasoning, Text, ToolCall
 from llmclient.core.response import FinishReason, Usage
 
 if TYPE_CHECKING:

@@ -21,9 +21,12 @@ from llmclient import (
     provider,
 )
 from tests.conversation.scripted import Call, Think, preview, results, says, tide, turns, user
+from tests.formats.reading import read
 from tests.support.calls import ask, codes
+from tests.support.canned import canned
 from tests.support.checkers import problems
-from tests.support.formats import ANTHROPIC, CHAT, GEMINI, OLLAMA, RESPONSES
+from tests.support.converse import BEDROCK
+from tests.support.formats import ANTHROPIC, CHAT, GEMINI, OLLAMA, RESPONSES, named
 
 PLACEHOLDER = "skip_thought_signature_validator"
 
@@ -213,3 +216,47 @@ def test_arguments_that_are_not_json_are_a_clear_error(wire):
     said = ChatMessage("assistant", ToolCall("a", "tide", {"port": object()}))
     with pytest.raises(InvalidRequestError, match="not JSON"):
         preview(wire.adapter, [user("Hi"), said, step("a")[1]])
+
+
+NOVEL = {"type": "hologram", "scene": "A harbour."}
+
+
+def with_novel_block(wire):
+    body = wire.whole("Look.")
+    if wire is CHAT:
+        body["choices"][0]["message"]["content"] = [NOVEL, {"type": "text", "text": "Look."}]
+    elif wire is GEMINI:
+        body["candidates"][0]["content"]["parts"].insert(0, {"hologram": NOVEL})
+    elif wire is BEDROCK:
+        body["output"]["message"]["content"].insert(0, {"hologram": NOVEL})
+    else:
+        body["content" if wire is ANTHROPIC else "output"].insert(0, NOVEL)
+    return body
+
+
+@pytest.mark.parametrize("wire", [ANTHROPIC, CHAT, RESPONSES, GEMINI, BEDROCK], ids=repr)
+async def test_an_unknown_block_goes_back_to_its_issuer_and_nowhere_else(wire):
+    response = await read(wire, with_novel_block(wire))
+    history = load_messages(dump_messages([user("Hi"), response.message, user("And?")]))
+    back, elsewhere = (
+        preview(canned(wire.adapter, []), history),
+        preview(wire.adapter("m", base_url="http://other.invalid"), history),
+    )
+    assert response.content == "Look."
+    assert (str(NOVEL) in str(back.body), back.notes) == (True, ())
+    assert ("hologram" in str(elsewhere.body), codes(elsewhere)) == (False, ["reasoning_dropped"])
+
+
+async def test_an_unknown_block_is_whole_from_a_stream_and_may_be_all_of_a_turn():
+    frames = [
+        named("content_block_start", index=0, content_block={**NOVEL, "scene": ""}),
+        *(
+            named("content_block_delta", index=0, delta={"type": "scene_delta", "scene": s})
+            for s in ("A har", "bour.")
+        ),
+        *ANTHROPIC.closing(""),
+    ]
+    response = await read(ANTHROPIC, frames)
+    assert turns(preview(canned(ANTHROPIC.adapter, []), [user("Hi"), response.message]).body)[1][
+        "content"
+    ] == [NOVEL]

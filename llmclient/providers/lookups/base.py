@@ -3,20 +3,14 @@
 import re
 from collections.abc import Callable
 
-from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder
 from llmclient.providers.draft import Draft
 from llmclient.providers.failures import read_failure
-from llmclient.providers.request import Request
+from llmclient.translate.request import Request
 from llmclient.wire.framing import Framer, WholeBody
 
 _LONGEST_ERROR = 65_536
 _MAY_BE_FAILURE = re.compile(rb'"(error|base_resp|success)"')  # Gateways send errors under status 200.
-
-
-def is_chat_only(provider: Provider) -> bool:
-    """It borrows a format's chat call, and lacks that format's other paths."""
-    return provider.vendor.name in ("local", "vertex")
 
 
 class Lookup(Request):

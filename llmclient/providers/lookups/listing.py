@@ -9,14 +9,8 @@ from urllib.parse import quote
 
 from llmclient.core.policies import is_count
 from llmclient.core.results import ModelInfo
-from llmclient.providers.anthropic import Anthropic
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import malformed
-from llmclient.providers.gemini import Gemini
-from llmclient.providers.lookups.base import is_chat_only
-from llmclient.providers.ollama import Ollama
-from llmclient.providers.openai_chat import OpenAIChat
-from llmclient.providers.openai_responses import OpenAIResponses
 
 _INPUT_LIMITS = ("max_input_tokens", "inputTokenLimit", "context_length", "context_window", "max_model_len")
 _OUTPUT_LIMITS = ("max_tokens", "outputTokenLimit", "max_completion_tokens")
@@ -46,44 +40,19 @@ def lister(provider: Provider) -> Lister | None:
     return None
 
 
-@lister.register
-def _anthropic(provider: Anthropic) -> Lister | None:
-    if is_chat_only(provider):
-        return None
-    return Lister("/v1/models?limit=1000", _read_data, "after_id")
+def lister_of(provider: Provider) -> Lister | None:
+    return None if "list_models" in provider.quirks["lacks"] else lister(provider)
 
 
-@lister.register
-def _openai(provider: OpenAIChat | OpenAIResponses) -> Lister | None:
-    return None if is_chat_only(provider) else Lister("/models", _read_data, "after")
-
-
-@lister.register
-def _gemini(provider: Gemini) -> Lister | None:
-    if is_chat_only(provider):
-        return None
-    return Lister("/v1beta/models?pageSize=1000", _read_gemini, "pageToken")
-
-
-@lister.register
-def _ollama(provider: Ollama) -> Lister:
-    return Lister("/api/tags", lambda body: Page([_model(row["name"], row) for row in body["models"] or ()]))
-
-
-def _read_data(body: Any) -> Page:
+def read_data_page(body: Any) -> Page:
+    """A page in the shape that OpenAI and Anthropic share."""
     if isinstance(body, list):  # Together's has no envelope.
         body = {"data": body}
-    models = [_model(row["id"], row) for row in body["data"] or ()]  # Ollama's is null when it has none.
+    models = [read_model(row["id"], row) for row in body["data"] or ()]  # Ollama's is null when it has none.
     return Page(models, (body.get("last_id") or models[-1].id) if body.get("has_more") else None)
 
 
-def _read_gemini(body: Any) -> Page:
-    rows = body["models"] if body.keys() - {"nextPageToken"} else ()  # An empty list is left out.
-    models = [_model(row["name"].removeprefix("models/"), row) for row in rows]
-    return Page(models, body.get("nextPageToken") or None)
-
-
-def _model(id: object, row: dict[str, Any]) -> ModelInfo:
+def read_model(id: object, row: dict[str, Any]) -> ModelInfo:
     if not isinstance(id, str) or not id:
         raise malformed("the reply has a model with no id")
     name = row.get("display_name") or row.get("displayName")

@@ -1,3 +1,0 @@
-from llmclient.providers.anthropic.adapter import Anthropic
-
-__all__ = ["Anthropic"]

@@ -1,3 +1,0 @@
-from llmclient.providers.bedrock.adapter import Converse
-
-__all__ = ["Converse"]

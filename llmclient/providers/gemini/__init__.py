@@ -1,3 +1,0 @@
-from llmclient.providers.gemini.adapter import Gemini
-
-__all__ = ["Gemini"]

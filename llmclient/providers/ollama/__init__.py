@@ -1,3 +1,0 @@
-from llmclient.providers.ollama.adapter import Ollama
-
-__all__ = ["Ollama"]

@@ -1,3 +1,0 @@
-from llmclient.providers.openai_responses.adapter import OpenAIResponses
-
-__all__ = ["OpenAIResponses"]

@@ -1,1 +1,0 @@
-"""The rewrites that every adapter shares."""
