@@ -11,7 +11,6 @@ from llmclient.state.waiting import Lines
 
 log = logging.getLogger("llmclient")
 
-WINDOW = 60.0  # Seconds over which requests and tokens are counted.
 NANOS = 10**9  # Money is counted in whole billionths of a dollar.
 
 
@@ -20,7 +19,7 @@ class Meter(msgspec.Struct, frozen=True):
 
     key: str
     limits: Limits
-    own: bool = False  # It is one tenant's.
+    own: bool = False  # The limits are a tenant's, not a provider's.
 
 
 class Purse(msgspec.Struct, frozen=True):
@@ -45,6 +44,12 @@ class Charge(NamedTuple):
     tokens: int = 0
     nanos: int = 0
 
+    def plus(self, other: "Charge") -> "Charge":
+        return Charge(self.tokens + other.tokens, self.nanos + other.nanos)
+
+    def minus(self, other: "Charge") -> "Charge":
+        return Charge(self.tokens - other.tokens, self.nanos - other.nanos)
+
 
 class Quote(msgspec.Struct, frozen=True):
     """The most that an attempt can use: its prompt, and an answer of `least` to `most` tokens.
@@ -63,7 +68,7 @@ class Quote(msgspec.Struct, frozen=True):
 
 
 class Claim(msgspec.Struct, frozen=True):
-    """What an attempt asks leave for. The keys are digests, and hold no secret."""
+    """The circuits, limits and budget that an attempt must pass. Keys are digests, with no secret."""
 
     label: str  # For the log.
     endpoint: str  # The health of the endpoint and model.
@@ -76,7 +81,7 @@ class Claim(msgspec.Struct, frozen=True):
 
 
 class Grant(msgspec.Struct, frozen=True):
-    """Leave to send. It must be settled exactly once."""
+    """Permission to send one attempt. It must be settled exactly once."""
 
     claim: Claim
     probes: tuple[str, ...] = ()  # The keys whose rest this attempt may end.
@@ -84,16 +89,19 @@ class Grant(msgspec.Struct, frozen=True):
     allowance: int = 0  # Under a budget, the most tokens that the answer may have.
 
 
+Reason = Literal[
+    "held", "resting", "spent", "concurrency", "requests", "tokens", "budget", "reserved", "unchecked"
+]
+
+
 class Refusal(msgspec.Struct, frozen=True):
-    """Why not yet. `wait` is how long until asking again may help, or None until something is settled.
+    """Why an attempt may not go. `wait` is how long until a retry may help, or None until a release.
 
     `held` is a Retry-After, and `spent` a pause. `budget` means that too little is left, `reserved` that
     the rest is reserved by attempts in flight, and `unchecked` that the budget's store is away.
     """
 
-    reason: Literal[
-        "held", "resting", "spent", "concurrency", "requests", "tokens", "budget", "reserved", "unchecked"
-    ]
+    reason: Reason
     wait: float | None
     meter: Meter | None = None
 
@@ -136,11 +144,3 @@ class State(Protocol):
 
     async def aclose(self) -> None:
         """Finish what is owed and close any connections. Later calls open new ones."""
-
-
-def log_rest(claim: Claim, failures: int, seconds: float) -> None:
-    log.warning("%s rests for %g s after %d failure(s) in a row", claim.label, seconds, failures)
-
-
-def log_recovery(claim: Claim) -> None:
-    log.info("%s has recovered", claim.label)

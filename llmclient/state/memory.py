@@ -1,94 +1,148 @@
-"""Health, limits and budgets in this process."""
+"""Health, limits and budgets in this process.
 
+The rules are in breaker.py and limits.py, and this module stores what they work on. `MemoryState` joins a
+`CircuitTable`, a `MeterTable` and the budgets' accounts under one lock. A Redis worker keeps the same two
+tables, to fall back on in an outage.
+"""
+
+import itertools
 import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
-from llmclient.state.interface import (
-    WINDOW,
-    Claim,
-    Grant,
-    Meter,
-    Quote,
-    Refusal,
-    Result,
-    Standing,
-    log_recovery,
-    log_rest,
-)
-from llmclient.state.ledger import Ledger
+import msgspec
+
+from llmclient.state import breaker
+from llmclient.state.breaker import Circuit, Transition
+from llmclient.state.interface import Charge, Claim, Grant, Meter, Purse, Quote, Refusal, Result, Standing
+from llmclient.state.limits import WINDOW, check_budget, check_limits, period_end
 from llmclient.state.waiting import Lines
 
-_NO_RECEIPT = ((), None)
-_FORGET_AFTER = 600.0  # Seconds without a failure or a wait.
+
+class CircuitTable(dict[str, Circuit]):
+    """The circuits that have failed or were told to wait, by key. The caller holds a lock."""
+
+    def of(self, claim: Claim) -> list[Circuit]:
+        return [self[key] for key in (claim.endpoint, claim.credential) if key in self]
+
+    def start(self, claim: Claim, attempt: str, now: float) -> tuple[str, ...]:
+        """Begin an attempt, and return the keys of the circuits that it probes until it ends."""
+        probes: tuple[str, ...] = ()
+        for key in (claim.endpoint, claim.credential):
+            if key in self and self[key].start(attempt, now, until=math.inf):
+                probes += (key,)
+        return probes
+
+    def end(self, claim: Claim, attempt: str, result: Result, now: float) -> Transition | None:
+        transition = None
+        keys = (claim.endpoint, claim.credential)
+        for key, outcome in zip(keys, breaker.outcomes(claim, result), strict=True):
+            if key in self or outcome.kind == "failure":
+                transition = self.setdefault(key, Circuit()).end(attempt, outcome, now) or transition
+        return transition
+
+    def pause(self, claim: Claim, until: float) -> None:
+        self.setdefault(claim.credential, Circuit()).spent_until = until
+
+    def sweep(self, now: float) -> None:
+        for key, circuit in list(self.items()):
+            if now - circuit.last_active > breaker.FORGET_AFTER:
+                del self[key]
 
 
-class _Health:
-    """Kept only for a key that has failed or been told to wait."""
+class _Request(msgspec.Struct):
+    began: float
+    tokens: int
+    in_window: bool = True
 
-    __slots__ = ("failures", "held_until", "probed_until", "rest_until", "spent_until", "touched")
+
+class _Usage:
+    """One meter's attempts in flight, and its requests of the last minute."""
+
+    __slots__ = ("in_flight", "tokens", "window")
 
     def __init__(self) -> None:
-        self.failures = 0
-        self.rest_until: float | None = None  # It stays set after the rest, until a call succeeds.
-        self.held_until = self.spent_until = self.probed_until = self.touched = -math.inf
+        self.in_flight = self.tokens = 0
+        self.window: deque[_Request] = deque()
 
-    def is_stale(self, now: float) -> bool:
-        last = max(self.touched, self.held_until, self.spent_until, self.rest_until or self.touched)
-        return self.probed_until <= now and now - last > _FORGET_AFTER
+    @property
+    def requests(self) -> int:
+        return len(self.window)
 
-
-class _Entry:
-    __slots__ = ("at", "counted", "tokens")
-
-    def __init__(self, at: float, tokens: int) -> None:
-        self.at = at
-        self.tokens = tokens
-        self.counted = True
-
-
-class _Use:
-    """One meter's requests in flight, and those of the last minute."""
-
-    __slots__ = ("busy", "entries", "tokens")
-
-    def __init__(self) -> None:
-        self.busy = self.tokens = 0
-        self.entries: deque[_Entry] = deque()
+    @property
+    def oldest(self) -> float:
+        return self.window[0].began
 
     def expire(self, now: float) -> None:
-        while self.entries and self.entries[0].at + WINDOW <= now:
-            entry = self.entries.popleft()
-            entry.counted = False
-            self.tokens -= entry.tokens
+        while self.window and self.window[0].began + WINDOW <= now:
+            request = self.window.popleft()
+            request.in_window = False
+            self.tokens -= request.tokens
 
-    def refusal(self, meter: Meter, tokens: int, now: float) -> Refusal | None:
-        limits = meter.limits
-        self.expire(now)
-        if limits.requests_per_minute and len(self.entries) >= limits.requests_per_minute:
-            return Refusal("requests", self.entries[0].at + WINDOW - now, meter)
-        # A request larger than the whole limit goes alone, rather than never.
-        if limits.tokens_per_minute and self.tokens and self.tokens + tokens > limits.tokens_per_minute:
-            return Refusal("tokens", self.entries[0].at + WINDOW - now, meter)
-        if limits.concurrency and self.busy >= limits.concurrency:
-            return Refusal("concurrency", None, meter)
+
+# What an attempt holds under each meter's key. A meter that limits only concurrency counts no request.
+Slots = list[tuple[str, _Request | None]]
+
+
+class MeterTable:
+    """The usage of each meter that is in use. The caller holds a lock."""
+
+    def __init__(self) -> None:
+        self._usage: dict[str, _Usage] = {}
+
+    def check(self, meters: tuple[Meter, ...], tokens: int, now: float) -> Refusal | None:
+        for meter in meters:
+            if usage := self._usage.get(meter.key):
+                usage.expire(now)
+                if refusal := check_limits(meter, usage, tokens, now):
+                    return refusal
         return None
 
-    def reserve(self, meter: Meter, tokens: int, now: float) -> _Entry | None:
-        self.busy += 1
-        if not (meter.limits.requests_per_minute or meter.limits.tokens_per_minute):
-            return None
-        self.entries.append(entry := _Entry(now, tokens))
-        self.tokens += tokens
-        return entry
+    def reserve(self, meters: tuple[Meter, ...], tokens: int, now: float) -> Slots:
+        slots: Slots = []
+        for meter in meters:
+            usage, request = self._usage.setdefault(meter.key, _Usage()), None
+            usage.in_flight += 1
+            if meter.limits.requests_per_minute or meter.limits.tokens_per_minute:
+                request = _Request(now, tokens)
+                usage.window.append(request)
+                usage.tokens += tokens
+            slots.append((meter.key, request))
+        return slots
 
-    def release(self, entry: _Entry | None, tokens: int | None) -> None:
-        self.busy -= 1
-        if entry is not None and entry.counted and tokens is not None:
-            self.tokens += tokens - entry.tokens
-            entry.tokens = tokens
+    def release(self, slots: Slots, tokens: int | None) -> None:
+        """Free the slots, and replace the estimate of tokens with the real count if there is one."""
+        for key, request in slots:
+            usage = self._usage[key]
+            usage.in_flight -= 1
+            if request is not None and request.in_window and tokens is not None:
+                usage.tokens += tokens - request.tokens
+                request.tokens = tokens
+            if not (usage.in_flight or usage.window):
+                del self._usage[key]
+
+    def sweep(self, now: float) -> None:
+        for key, usage in list(self._usage.items()):
+            usage.expire(now)
+            if not (usage.in_flight or usage.window):
+                del self._usage[key]
+
+
+class _Account(msgspec.Struct):
+    """One tenant's spending in one day or month."""
+
+    ends: float
+    spent: Charge = Charge()
+    reserved: Charge = Charge()
+
+
+class _Receipt(msgspec.Struct):
+    attempt: str
+    slots: Slots
+    account: _Account | None = None  # The attempt is charged here even if the period has ended since.
+    reserved: Charge = Charge()
 
 
 class MemoryState:
@@ -104,166 +158,71 @@ class MemoryState:
     ) -> None:
         self.lines = Lines()
         self._clock = clock
-        self._ledger = Ledger(calendar)
+        self._calendar = calendar
         self._lock = threading.RLock()
-        self._health: dict[str, _Health] = {}
-        self._uses: dict[str, _Use] = {}
+        self._attempts = itertools.count()
+        self._circuits = CircuitTable()
+        self._meters = MeterTable()
+        self._accounts: dict[tuple[str, str], _Account] = {}
         self._sweep_at = -math.inf
 
     async def take(
         self, claim: Claim, tokens: int, quote: Quote | None, last_resort: bool
     ) -> Grant | Refusal:
-        if not (self._health or self._uses or claim.meters or claim.purse):  # Nothing to lock for.
-            return Grant(claim, (), _NO_RECEIPT, 0)
         with self._lock:
             now = self._clock()
             if now > self._sweep_at:
                 self._sweep(now)
-            probes: tuple[str, ...] = ()
-            if self._health and (known := self._known(claim)):
-                if refusal := _refusal(list(known.values()), now, last_resort):
-                    return refusal
-                probes = tuple(k for k, h in known.items() if _awaits_probe(h, now))
-            allowance, receipt, reservation = 0, [], None
+            if refusal := breaker.check_circuits(self._circuits.of(claim), now, last_resort):
+                return refusal
+            account, allowance = None, 0
             if claim.purse is not None and quote is not None:
-                allowed = self._ledger.allow(claim.purse, quote)
+                unix_time = self._calendar()
+                account = self._account(claim.purse, unix_time)
+                seconds_left = account.ends - unix_time
+                allowed = check_budget(claim.purse, quote, account.spent, account.reserved, seconds_left)
                 if isinstance(allowed, Refusal):
                     return allowed
                 allowance = allowed
-            if claim.meters:
-                uses = [(meter, self._uses.setdefault(meter.key, _Use())) for meter in claim.meters]
-                for meter, use in uses:
-                    if refusal := use.refusal(meter, tokens, now):
-                        return refusal
-                receipt = [(meter, use, use.reserve(meter, tokens, now)) for meter, use in uses]
-            if claim.purse is not None and quote is not None:
-                reservation = self._ledger.reserve(claim.purse, quote.at(allowance))
-            for key in probes:
-                self._health[key].probed_until = math.inf
-            return Grant(claim, probes, (receipt, reservation), allowance)
+            if refusal := self._meters.check(claim.meters, tokens, now):
+                return refusal
 
-    def settle(self, grant: Grant, result: Result, quiet: bool = False) -> None:
-        if grant.receipt is _NO_RECEIPT and result.verdict == "healthy" and not self._health:
-            return
+            receipt = _Receipt(str(next(self._attempts)), self._meters.reserve(claim.meters, tokens, now))
+            if account is not None and quote is not None:
+                receipt.account, receipt.reserved = account, quote.at(allowance)
+                account.reserved = account.reserved.plus(receipt.reserved)
+            return Grant(claim, self._circuits.start(claim, receipt.attempt, now), receipt, allowance)
+
+    def settle(self, grant: Grant, result: Result) -> None:
+        receipt: _Receipt = grant.receipt
         with self._lock:
-            uses, reservation = grant.receipt
-            for meter, use, entry in uses:
-                use.release(entry, result.tokens)
-                if not (use.busy or use.entries):
-                    del self._uses[meter.key]
-            if reservation is not None:
-                reservation.settle(result.charge)
-            for key in grant.probes:
-                self._health.setdefault(key, _Health()).probed_until = -math.inf
-            if result.verdict == "healthy":
-                if self._health:
-                    self._succeed(grant.claim, quiet)
-            elif result.verdict != "neutral":
-                self._fail(grant, result, quiet)
+            self._meters.release(receipt.slots, result.tokens)
+            if (account := receipt.account) is not None:
+                account.reserved = account.reserved.minus(receipt.reserved)
+                account.spent = account.spent.plus(result.charge)
+            if transition := self._circuits.end(grant.claim, receipt.attempt, result, self._clock()):
+                transition.log(grant.claim)
 
     def pause(self, claim: Claim, seconds: float) -> None:
         with self._lock:
-            self._health.setdefault(claim.credential, _Health()).spent_until = self._clock() + seconds
+            self._circuits.pause(claim, self._clock() + seconds)
 
     def standing(self, claim: Claim) -> Standing:
         with self._lock:
-            now = self._clock()
-            known = list(self._known(claim).values())
-            failures = max((health.failures for health in known), default=0)
-            refusal = _refusal(known, now, last_resort=False)
-            if refusal is not None and refusal.wait:
-                return Standing("resting" if refusal.reason == "resting" else "held", failures, refusal.wait)
-            rested = any(health.rest_until is not None for health in known)
-            return Standing("probing" if rested else "healthy", failures)
+            return breaker.standing(self._circuits.of(claim), self._clock())
 
     async def aclose(self) -> None:
         """There is nothing to close."""
 
-    # With these four, a shared state keeps a copy here of what it decides elsewhere.
-
-    @property
-    def knows_of_trouble(self) -> bool:
-        return bool(self._health)
-
-    def objection(self, claim: Claim, last_resort: bool) -> Refusal | None:
-        """What health alone has against a claim."""
-        if not self._health:
-            return None
-        with self._lock:
-            return _refusal(list(self._known(claim).values()), self._clock(), last_resort)
-
-    def admit(self, claim: Claim, tokens: int, probes: tuple[str, ...]) -> Grant:
-        """Count an attempt against its meters, without checking them."""
-        with self._lock:
-            now = self._clock()
-            if now > self._sweep_at:
-                self._sweep(now)
-            uses = [(meter, self._uses.setdefault(meter.key, _Use())) for meter in claim.meters]
-            for key in probes:
-                self._health.setdefault(key, _Health()).probed_until = math.inf
-            return Grant(claim, probes, ([(m, use, use.reserve(m, tokens, now)) for m, use in uses], None))
-
-    def learn(
-        self, key: str, failures: int, rest: float | None, held: float, spent: float, probed: float
-    ) -> None:
-        """Take over a key's health. Waits are seconds from now, and a provider's own are never shortened."""
-        with self._lock:
-            now, health = self._clock(), self._health.setdefault(key, _Health())
-            health.failures, health.touched = failures, now
-            health.rest_until = None if rest is None else now + rest
-            health.held_until = max(health.held_until, now + held)
-            health.spent_until = max(health.spent_until, now + spent)
-            if health.probed_until != math.inf:  # Our own probe lasts until it is settled.
-                health.probed_until = now + probed
-            if not failures and max(health.held_until, health.spent_until, health.probed_until) <= now:
-                del self._health[key]
-
-    def _known(self, claim: Claim) -> dict[str, _Health]:
-        return {key: self._health[key] for key in (claim.endpoint, claim.credential) if key in self._health}
-
-    def _succeed(self, claim: Claim, quiet: bool) -> None:
-        known = self._known(claim).values()
-        if not quiet and any(health.rest_until is not None for health in known):
-            log_recovery(claim)
-        for health in known:
-            health.failures, health.rest_until = 0, None
-
-    def _fail(self, grant: Grant, result: Result, quiet: bool) -> None:
-        claim, now = grant.claim, self._clock()
-        key = claim.endpoint if result.verdict == "endpoint" else claim.credential
-        health = self._health.setdefault(key, _Health())
-        health.failures += 1
-        health.touched = now
-        if result.hold:
-            health.held_until = max(health.held_until, now + result.hold)
-        if (breaker := claim.breaker) is None:
-            return
-        if key in grant.probes:
-            health.rest_until = now + breaker.rest
-        elif health.rest_until is None and (result.rest_now or health.failures >= breaker.failures):
-            health.rest_until = now + breaker.rest
-            if not quiet:
-                log_rest(claim, health.failures, breaker.rest)
+    def _account(self, purse: Purse, unix_time: float) -> _Account:
+        key = (purse.tenant, purse.per)
+        if key not in self._accounts or self._accounts[key].ends <= unix_time:
+            self._accounts[key] = _Account(period_end(purse.per, unix_time))
+        return self._accounts[key]
 
     def _sweep(self, now: float) -> None:
         self._sweep_at = now + WINDOW
-        self._ledger.sweep()
-        for use in self._uses.values():
-            use.expire(now)
-        self._uses = {key: use for key, use in self._uses.items() if use.busy or use.entries}
-        self._health = {key: health for key, health in self._health.items() if not health.is_stale(now)}
-
-
-def _awaits_probe(health: _Health, now: float) -> bool:
-    return health.rest_until is not None and max(health.rest_until, health.probed_until) <= now
-
-
-def _refusal(known: list[_Health], now: float, last_resort: bool) -> Refusal | None:
-    if (held := max((health.held_until for health in known), default=now)) > now:
-        return Refusal("held", held - now)
-    for health in () if last_resort else known:
-        if health.rest_until is not None and not _awaits_probe(health, now):
-            return Refusal("resting", max(0, health.rest_until - now))
-    if (spent := max((health.spent_until for health in known), default=now)) > now:
-        return Refusal("spent", spent - now)
-    return None
+        self._circuits.sweep(now)
+        self._meters.sweep(now)
+        unix_time = self._calendar()
+        self._accounts = {key: each for key, each in self._accounts.items() if each.ends > unix_time}

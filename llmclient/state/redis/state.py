@@ -10,9 +10,8 @@ from llmclient.core import runtime
 from llmclient.core.errors import ConfigurationError
 from llmclient.core.policies import is_seconds
 from llmclient.state.interface import Claim, Grant, Quote, Refusal, Result, Standing
-from llmclient.state.redis.connection import Address
-from llmclient.state.redis.link import Link
-from llmclient.state.redis.messages import Ask, Names, Verdict, bounded, millis
+from llmclient.state.redis.connection import Address, Link
+from llmclient.state.redis.protocol import Acquire, Names, bounded
 from llmclient.state.redis.worker import Worker
 from llmclient.state.waiting import Lines
 from llmclient.transport.per_loop import PerLoop
@@ -55,26 +54,21 @@ class RedisState:
         running = runtime.current()
         link = self._links.peek(running) or await self._open(running)
         worker = self._worker
-        if (refusal := worker.mirror.objection(claim, last_resort)) is not None:
-            if refusal.reason == "resting":
-                worker.look_at(claim)
+        if refusal := worker.check_health(claim, last_resort):
             return refusal
-        lease = worker.names.lease(worker.lease_id(), worker.clock(), claim, tokens)
-        ask = Ask(lease, quote and bounded(quote), last_resort, worker.places.is_waiting(claim))
-        if ask.waiting:
-            worker.places.add(claim, lease.queues())
-        if not worker.is_known_away and (verdict := await link.ask(ask)) is not None:
-            return self._read(verdict, ask, claim)
+        lease = worker.names.lease(worker.new_id(), worker.clock(), claim, tokens)
+        acquire = Acquire(lease, quote and bounded(quote), last_resort, worker.waitlist.is_waiting(claim))
+        if acquire.waiting:
+            worker.waitlist.add(claim, lease.queues())
+        if not worker.is_known_away and (decision := await link.acquire(acquire)) is not None:
+            return worker.accept(claim, acquire, decision)
         link.keep_trying()
         if claim.purse is not None:
             return _UNCHECKED
-        local = await worker.mirror.take(claim, tokens, None, last_resort)
-        if isinstance(local, Refusal):
-            return local
-        return Grant(claim, local.probes, worker.hold(ask.lease, local, shared=False))
+        return worker.take_locally(claim, acquire.lease, last_resort)
 
     def settle(self, grant: Grant, result: Result) -> None:
-        self._worker.settle(grant.receipt, result)
+        self._worker.settle(grant, result)
         self._send()
 
     def pause(self, claim: Claim, seconds: float) -> None:
@@ -83,7 +77,7 @@ class RedisState:
 
     def standing(self, claim: Claim) -> Standing:
         """As this process last saw it."""
-        return self._worker.mirror.standing(claim)
+        return self._worker.standing(claim)
 
     async def aclose(self) -> None:
         """Send what is owed, and close this loop's connections. Later calls open new ones."""
@@ -107,20 +101,6 @@ class RedisState:
         with self._lock:
             self._opened.add(link)
         return link
-
-    def _read(self, verdict: Verdict, ask: Ask, claim: Claim) -> Grant | Refusal:
-        if verdict.reason is not None:
-            wait = None if verdict.wait is None else verdict.wait / 1000
-            return Refusal(
-                verdict.reason, wait, None if verdict.meter is None else claim.meters[verdict.meter]
-            )
-        worker, lease = self._worker, ask.lease
-        lease.began = millis(worker.clock())
-        if ask.quote is not None:
-            lease.reserved, lease.ends = ask.quote.at(verdict.allowance), verdict.ends
-        probes = (claim.endpoint,) * verdict.probes_endpoint + (claim.credential,) * verdict.probes_credential
-        mirrored = worker.mirror.admit(claim, lease.tokens, probes)
-        return Grant(claim, probes, worker.hold(lease, mirrored, shared=True), verdict.allowance)
 
     def _send(self) -> None:
         """On this thread's loop if it has a link, or else on any. With none, the next call sends it."""

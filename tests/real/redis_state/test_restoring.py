@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from llmclient import Budget, BudgetExceededError, LlmClient, Price, RedisState, SyncLlmClient, Tenant
-from llmclient.state.redis import seen
+from llmclient.state.redis import worker
 from tests.real.redis_state.servers import RedisServer, wait_for
 from tests.real.redis_state.test_leases import account
 from tests.real.redis_state.test_outages import restarted
@@ -230,7 +230,7 @@ async def test_threads_that_share_a_worker_restore_once(server, connect, clients
 
 
 async def test_a_worker_keeps_only_the_accounts_that_it_used_last(server, connect, clients, monkeypatch):
-    monkeypatch.setattr(seen, "MOST_ACCOUNTS", 3)
+    monkeypatch.setattr(worker, "MOST_ACCOUNTS", 3)
     [client] = clients(connect(server))
     for name in "abcade":
         await call(client, tenant=name)
@@ -239,8 +239,8 @@ async def test_a_worker_keeps_only_the_accounts_that_it_used_last(server, connec
     assert [spent(server, name) for name in "abcde"] == [36, 0, 0, 18, 18]
 
 
-async def test_a_worker_keeps_only_the_lives_that_spent_most(server, connect, clients, monkeypatch):
-    monkeypatch.setattr(seen, "MOST_LIVES", 2)
+async def test_a_worker_keeps_only_the_generations_that_spent_most(server, connect, clients, monkeypatch):
+    monkeypatch.setattr(worker, "MOST_GENERATIONS", 2)
     [client] = clients(connect(server))
     for times in (3, 1, 2):
         await call(client, times)

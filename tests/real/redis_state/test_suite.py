@@ -1,18 +1,19 @@
 """The tests of tests/state on Redis, and random histories on which both kinds of state must agree."""
 
 import random
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
 from llmclient import Limits
-from llmclient.state.interface import Charge, Grant, Quote, Result
-from llmclient.state.redis.connection import SCRIPT
+from llmclient.state.interface import Charge, Grant, Quote, Refusal, Result
+from llmclient.state.redis import connection
 from tests.state.test_budgets import *  # noqa: F403
 from tests.state.test_clients import *  # noqa: F403
 from tests.state.test_health import *  # noqa: F403
 from tests.state.test_limits import *  # noqa: F403
-from tests.state.world import World, budgeted, claim
+from tests.state.world import START, World, budgeted, claim, fixed, take
 
 CLAIMS = [
     claim(),
@@ -60,12 +61,19 @@ async def test_redis_decides_as_memory_does(world, seed, fresh):
             await world.advance(seconds)
 
 
-def test_the_script_knows_the_calendar(server):
-    head = SCRIPT[: SCRIPT.index("-- Workers take turns")]
-    body = (
-        "local ends = {} for i, time in ipairs(batch) do ends[i] = period_end(time, 'month') end return ends"
-    )
-    starts = [datetime(year, month, 1, tzinfo=UTC) for year in range(2024, 2402) for month in range(1, 13)]
-    for offset, ends in ((timedelta(0), starts[1:]), (timedelta(milliseconds=-1), starts[:-1])):
-        times = [round((start + offset).timestamp() * 1000) for start in starts[:-1]]
-        assert server.admin.eval(head + body, 0, str(times)) == [end.timestamp() * 1000 for end in ends]
+@pytest.mark.parametrize("skew", [0, 301, -86_400, 86_400, 3 * 86_400, -400 * 86_400])
+async def test_the_servers_clock_ends_a_period_whatever_the_workers_says(world, monkeypatch, skew):
+    monkeypatch.setattr(connection, "time", SimpleNamespace(time=lambda: START + skew))
+    state = world.worker()
+    for per, left in (("day", 300), ("month", 300 + 86_400)):
+        assert await take(state, budgeted(tokens=1, per=per), fixed(2)) == Refusal("budget", left)
+
+
+async def test_every_month_ends_on_time(world):
+    state, shop = world.worker(), budgeted(tokens=1, per="month")
+    years = [*range(2029, 2034), 2100, 2400]
+    for year, month in [(year, month) for year in years for month in range(1, 13)]:
+        start = datetime(year, month, 1, tzinfo=UTC).timestamp()
+        end = datetime(year + month // 12, month % 12 + 1, 1, tzinfo=UTC).timestamp()
+        for world.now, left in ((start, end - start), (end - 0.001, 0.001)):
+            assert await take(state, shop, fixed(2)) == Refusal("budget", left)

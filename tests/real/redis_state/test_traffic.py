@@ -10,7 +10,7 @@ from llmclient import Budget, Limits, LlmClient, Tenant
 from llmclient.chain.gate import Ask, Gate
 from llmclient.core import runtime
 from llmclient.state.interface import Quote, Result
-from llmclient.state.redis import link
+from llmclient.state.redis import connection
 from tests.state.world import DOWN, HEALTHY, attempt, budgeted, claim, granted, take
 from tests.support.calls import ask, until
 from tests.support.formats import CHAT
@@ -22,7 +22,7 @@ SHOP = Tenant("shop", limits=LIMITS, budget=Budget(tokens=10**9))
 @pytest.fixture
 def no_polling(monkeypatch):
     """A call that waits is then woken by a release or not at all."""
-    monkeypatch.setattr(link, "_TICK", 1000)
+    monkeypatch.setattr(connection, "_TICK", 1000)
 
 
 def enter(state, claim, tokens=0, quote=None, patience=20):

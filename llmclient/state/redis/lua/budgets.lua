@@ -1,4 +1,72 @@
 -- Budgets. An account holds one period's totals, and what each unsettled attempt has reserved.
+--
+-- Workers put back the spending that Redis loses, and generations keep that from counting twice. An account
+-- begins a new generation whenever it may have lost something: when its key is missing, and when it is found
+-- on another server than before. Its spending is the sum of its generations' subtotals. Workers keep the
+-- subtotals that they last saw, and send them back. Only a generation's latest subtotal counts, so any number
+-- of workers can send the same one. The field `born` names the present generation, and `earlier` has the rest.
+--
+-- A subtotal is { refunds, tokens, nanos }, all in digits. Spending falls only at a refund, so of two
+-- subtotals the later has more refunds, or as many and more spending.
+
+local NOTHING = { '0', '0', '0' }
+local server
+
+-- The replication id changes at every restart and failover. It is '' for a user who may not run INFO.
+local function server_id()
+  if not server then
+    local info = redis.pcall('INFO', 'replication')
+    server = type(info) == 'string' and string.match(info, 'master_replid:(%x+)') or ''
+  end
+  return server
+end
+
+local function is_later(subtotal, other)
+  for index = 1, 3 do
+    if subtotal[index] ~= other[index] then
+      return minus(subtotal[index], other[index]) > 0
+    end
+  end
+  return false
+end
+
+-- The present generation's subtotal is derived, because an older release adds only to the totals.
+local function generations_of(account)
+  local generations, tokens, nanos = {}, account.spent_tokens, account.spent_nanos
+  for born, subtotal in pairs(account.earlier) do
+    generations[born] = subtotal
+    tokens, nanos = swapped(tokens, subtotal[2], '0'), swapped(nanos, subtotal[3], '0')
+  end
+  if account.born and is_later({ account.refunds, tokens, nanos }, NOTHING) then
+    generations[account.born] = { account.refunds, tokens, nanos }
+  end
+  return generations
+end
+
+local function save_generations(account)
+  call('HSET', account.key, 'ends', digits(account.ends), 'born', account.born, 'server', account.server,
+    'refunds', account.refunds, 'earlier', cjson.encode(account.earlier),
+    'spent_tokens', account.spent_tokens, 'spent_nanos', account.spent_nanos)
+  call('PEXPIRE', account.key, digits(account.ends - now + DAY))
+end
+
+local function begin_generation(account)
+  account.earlier = generations_of(account)
+  account.born, account.server, account.refunds = batch.id, server_id(), '0'
+  save_generations(account)
+end
+
+local function restore(account, generations)
+  for born, subtotal in pairs(generations) do
+    local known = account.earlier[born] or NOTHING
+    if born ~= account.born and is_later(subtotal, known) then
+      account.earlier[born] = subtotal
+      account.spent_tokens = swapped(account.spent_tokens, known[2], subtotal[2])
+      account.spent_nanos = swapped(account.spent_nanos, known[3], subtotal[3])
+      save_generations(account)
+    end
+  end
+end
 
 local accounts = {}
 
@@ -24,7 +92,7 @@ local function account_of(purse)
     'born', 'server', 'refunds', 'earlier')
   if (tonumber(stored[1]) or 0) <= now then
     call('DEL', key, leases)
-    stored = { period_end(now, purse.per) }
+    stored = { period_ends[purse.per] }
   end
   local account = {
     key = key, per = purse.per, leases = leases, ends = tonumber(stored[1]),
@@ -33,7 +101,7 @@ local function account_of(purse)
     born = stored[6], server = stored[7], refunds = stored[8] or '0', earlier = cjson.decode(stored[9] or '{}'),
   }
   if not account.born or (account.server ~= server_id() and server_id() ~= '') then
-    begin_life(account)
+    begin_generation(account)
   end
   -- Nobody knows what a dead worker's attempt cost, so all that it reserved counts as spent.
   for _, lease in ipairs(call('ZRANGEBYSCORE', leases, '-inf', now)) do
@@ -46,7 +114,7 @@ local function account_of(purse)
   return account
 end
 
--- The longest answer that fits. It is negative if the prompt alone does not.
+-- Returns the longest answer that fits. It is negative if the prompt alone does not.
 local function room(purse, quote, tokens_used, nanos_used)
   local longest = quote.most
   if purse.tokens then
@@ -81,7 +149,7 @@ local function reserve(account, lease, tokens, nanos)
   call('PEXPIRE', account.leases, digits(account.ends - now + DAY))
 end
 
--- The worker was alive after all if its lease had run out, so what was written off is given back.
+-- If the lease had run out, its reservation was counted as spent. The worker was only slow, so that is refunded.
 local function unreserve(account, lease)
   local tokens, nanos = reservation(account, lease)
   if tokens then
@@ -98,7 +166,7 @@ end
 local function spending_report()
   local report = {}
   for key, account in pairs(accounts) do
-    report[key] = { per = account.per, ends = account.ends, lives = lives_of(account) }
+    report[key] = { per = account.per, ends = account.ends, generations = generations_of(account) }
   end
   return report
 end

@@ -1,136 +1,62 @@
--- The breaker. A key exists only for what has failed or been told to wait.
+-- Storage for the circuit breaker, whose rules are in Python. A circuit's hash holds a snapshot of its fields
+-- and a log of later events, one JSON object on each line. protocol.py explains how workers use them.
 
-local FORGET_AFTER = 600000
-local STALE_AFTER = 10000 -- A verdict that an outage held up for so long says nothing of the present.
-local healths = {}
+local LOG = 'events:1'
+local records, appended = {}, {}
 
-local function health_of(key)
-  if not healths[key] then
-    local stored = call('HMGET', key, 'failures', 'rest_until', 'held_until', 'spent_until', 'probe_until', 'probe')
-    healths[key] = {
-      failures = tonumber(stored[1]) or 0,
-      rest_until = tonumber(stored[2]) or 0, -- It stays set after the rest, until a call succeeds.
-      held_until = tonumber(stored[3]) or 0,
-      spent_until = tonumber(stored[4]) or 0,
-      probe_until = tonumber(stored[5]) or 0,
-      probe = stored[6] or '',
-    }
+-- An event with `keep` creates the record if need be, and makes it last for that long. Any other event means
+-- nothing to a healthy circuit, so it is logged only if there is a record.
+local function log_event(key, event)
+  if event.keep and not records[key] then
+    records[key] = {}
   end
-  return healths[key]
+  if records[key] then
+    local pending = appended[key] or { lines = {}, keep = 0 }
+    pending.lines[#pending.lines + 1] = cjson.encode(event) .. '\n'
+    pending.keep = math.max(pending.keep, event.keep or 0)
+    appended[key] = pending
+  end
 end
 
-local function last_wait(health)
-  return math.max(health.rest_until, health.held_until, health.spent_until, health.probe_until)
-end
-
-local function is_clean(health)
-  return health.failures == 0 and health.rest_until == 0 and last_wait(health) <= now
-end
-
-local function save_health(key)
-  local health = healths[key]
-  if is_clean(health) then
+-- The snapshot is stored only if the log still starts with the events that it covers.
+local function store_snapshot(key, snapshot)
+  local log = call('HGET', key, LOG) or ''
+  if string.sub(log, 1, #snapshot.events) ~= snapshot.events then
+    return
+  end
+  local later = string.sub(log, #snapshot.events + 1)
+  local is_kept = string.find(later, '"keep"', 1, true)
+  if snapshot.blank and not is_kept then
     return call('DEL', key)
   end
-  call('HSET', key, 'failures', health.failures, 'rest_until', digits(health.rest_until),
-    'held_until', digits(health.held_until), 'spent_until', digits(health.spent_until),
-    'probe_until', digits(health.probe_until), 'probe', health.probe)
-  call('PEXPIRE', key, digits(math.max(0, last_wait(health) - now) + FORGET_AFTER))
+  call('HSET', key, LOG, later)
+  for field, value in pairs(snapshot.fields) do
+    call('HSET', key, field, value)
+  end
+  if not is_kept then
+    call('PEXPIRE', key, digits(math.max(1, snapshot.expires - now)))
+  end
 end
 
-local function health_refusal(keys, last_resort)
-  local endpoint, credential = health_of(keys[1]), health_of(keys[2])
-  local held = math.max(endpoint.held_until, credential.held_until)
-  if held > now then
-    return { reason = 'held', wait = held - now }
+local function load_records()
+  for key, snapshot in pairs(batch.snapshots) do
+    store_snapshot(key, snapshot)
   end
-  for _, health in ipairs(last_resort and {} or { endpoint, credential }) do
-    if health.rest_until > 0 and math.max(health.rest_until, health.probe_until) > now then
-      return { reason = 'resting', wait = math.max(0, health.rest_until - now) }
+  for _, key in ipairs(batch.health) do
+    local stored = call('HGETALL', key)
+    records[key] = #stored > 0 and {} or nil
+    for index = 1, #stored, 2 do
+      records[key][stored[index]] = stored[index + 1]
     end
   end
-  local spent = math.max(endpoint.spent_until, credential.spent_until)
-  if spent > now then
-    return { reason = 'spent', wait = spent - now }
-  end
 end
 
-local function hold_probe(key, lease)
-  healths[key].probe, healths[key].probe_until = lease, now + batch.lease
-  save_health(key)
-end
-
--- Says whether this attempt is now the one that may end a rest.
-local function start_probe(key, lease)
-  local health = health_of(key)
-  if health.rest_until > 0 and health.rest_until <= now and health.probe_until <= now then
-    hold_probe(key, lease)
-    return true
-  end
-end
-
-local function succeed(keys)
-  local recovered = false
-  for _, key in ipairs(keys) do
-    local health = health_of(key)
-    if health.failures > 0 or health.rest_until > 0 then
-      recovered = recovered or health.rest_until > 0
-      health.failures, health.rest_until = 0, 0
-      save_health(key)
+local function save_records()
+  for key, pending in pairs(appended) do
+    records[key][LOG] = (records[key][LOG] or '') .. table.concat(pending.lines)
+    call('HSET', key, LOG, records[key][LOG])
+    if pending.keep > 0 then
+      keep(key, pending.keep)
     end
   end
-  return recovered and 0 or nil
-end
-
-local function fail(key, ending, probed, is_fresh)
-  local health, at, news = health_of(key), moment(ending.at), nil
-  if ending.hold then
-    health.held_until = math.max(health.held_until, at + ending.hold)
-  end
-  if is_fresh then
-    health.failures = health.failures + 1
-    if ending.rest and probed then
-      health.rest_until = at + ending.rest
-    elseif ending.rest and health.rest_until == 0 and health.failures >= ending.rest_after then
-      health.rest_until, news = at + ending.rest, health.failures
-    end
-  end
-  save_health(key)
-  return news
-end
-
--- Returns what to log, if anything: the failures that began a rest, or 0 for a recovery.
-local function judge(lease, ending)
-  local probed = {}
-  for _, key in ipairs(lease.health) do
-    local health = health_of(key)
-    if health.probe == lease.id then
-      probed[key], health.probe, health.probe_until = true, '', 0
-      save_health(key)
-    end
-  end
-  local is_fresh = now - moment(ending.at) < STALE_AFTER
-  if ending.verdict == 'healthy' then
-    return is_fresh and succeed(lease.health) or nil
-  elseif ending.verdict ~= 'neutral' then
-    local key = lease.health[ending.verdict == 'endpoint' and 1 or 2]
-    return fail(key, ending, probed[key], is_fresh)
-  end
-end
-
--- Waits are given from now, so that no worker needs the server's clock.
-local function health_report()
-  local report = {}
-  for key, health in pairs(healths) do
-    if not is_clean(health) then
-      report[key] = {
-        failures = health.failures,
-        rest = health.rest_until > 0 and health.rest_until - now or nil,
-        held = health.held_until - now,
-        spent = health.spent_until - now,
-        probed = health.probe_until > now,
-      }
-    end
-  end
-  return report
 end

@@ -1,4 +1,5 @@
--- One batch: what the worker owes, in order, and then what it asks for.
+-- Runs one batch: it restores lost spending, applies the worker's updates in order, and then decides its
+-- requests. The functions come first, and the steps are at the end of this file.
 
 local function queues_of(lease)
   local names = {}
@@ -23,23 +24,22 @@ local function line_up(lease, blocked, reason, tokens, nanos)
   end
 end
 
-local function take(ask)
-  local lease, quote = ask.lease, ask.quote
-  local refusal = health_refusal(lease.health, ask.last_resort)
-  local allowance, blocked, tokens, nanos = 0, nil, 0, 0
-  if not refusal and lease.purse then
-    refusal, allowance = budget_refusal(lease.purse, quote, ask.waiting)
+local function take(acquire)
+  local lease, quote = acquire.lease, acquire.quote
+  local refusal, allowance, blocked, tokens, nanos = nil, 0, nil, 0, 0
+  if lease.purse then
+    refusal, allowance = budget_refusal(lease.purse, quote, acquire.waiting)
     tokens, nanos = quote.tokens + allowance, quote.nanos + allowance * quote.nanos_per_token
     blocked = refusal and refusal.reason == 'reserved' and #lease.meters + 1 or nil
   end
   for index, meter in ipairs(refusal and {} or lease.meters) do
-    refusal = meter_refusal(meter, lease.tokens, ask.waiting)
+    refusal = meter_refusal(meter, lease.tokens, acquire.waiting)
     if refusal then
       refusal.meter, blocked, tokens, nanos = index - 1, index, lease.tokens, 0
       break
     end
   end
-  if ask.waiting then
+  if acquire.waiting then
     line_up(lease, blocked, refusal and refusal.reason, tokens, nanos)
   end
   if refusal then
@@ -54,35 +54,42 @@ local function take(ask)
     reserve(account, lease.id, tokens, nanos)
     grant.ends = account.ends
   end
-  grant.probes_endpoint = start_probe(lease.health[1], lease.id)
-  grant.probes_credential = start_probe(lease.health[2], lease.id)
+  for _, key in ipairs(lease.health) do
+    log_event(key, { type = 'start', id = lease.id, at = now, span = batch.lease })
+  end
   return grant
 end
 
 local apply = {}
 
 -- An attempt is charged to the period in which it began, whether or not its reservation has survived.
-function apply.settle(ending)
-  local lease = ending.lease
+function apply.settle(settle)
+  local lease = settle.lease
   for _, meter in ipairs(lease.meters) do
-    vacate(meter, lease, ending)
+    vacate(meter, lease, settle)
   end
   if lease.purse then
     local account = account_of(lease.purse)
     unreserve(account, lease.id)
     if lease.ends == account.ends then
-      add(account, 'spent', ending.charge[1], ending.charge[2])
+      add(account, 'spent', settle.charge[1], settle.charge[2])
     end
     wake(account.key .. ':queue')
   end
-  return judge(lease, ending)
+  local at = server_time(settle.at)
+  for index, outcome in ipairs(settle.outcomes) do
+    log_event(lease.health[index], {
+      type = 'end', id = lease.id, at = at, delay = now - at, outcome = outcome,
+      keep = outcome.kind == 'failure' and settle.keep or nil,
+    })
+  end
 end
 
 -- This also puts back a lease that the server has lost, or never saw.
 function apply.renew(renewal)
   local lease = renewal.lease
   for _, meter in ipairs(lease.meters) do
-    occupy(meter, lease, moment(lease.began))
+    occupy(meter, lease, server_time(lease.began))
   end
   local account = lease.purse and account_of(lease.purse)
   if account and lease.ends == account.ends then
@@ -90,15 +97,14 @@ function apply.renew(renewal)
     reserve(account, lease.id, lease.reserved[1], lease.reserved[2])
   end
   for _, key in ipairs(lease.health) do
-    if health_of(key).probe == lease.id then
-      hold_probe(key, lease.id)
-    end
+    log_event(key, { type = 'renew', id = lease.id, at = now, span = batch.lease })
   end
 end
 
 function apply.pause(pause)
-  health_of(pause.key).spent_until = moment(pause.at) + pause.span
-  save_health(pause.key)
+  log_event(pause.key, {
+    type = 'pause', id = batch.id, at = server_time(pause.at), span = pause.span, keep = pause.keep,
+  })
 end
 
 function apply.leave(leaving)
@@ -109,58 +115,54 @@ if call('EXISTS', batch.prefix .. 'superseded') == 1 then
   return redis.error_reply('SUPERSEDED a newer release of llmclient has taken over this prefix')
 end
 
-local record = batch.prefix .. 'worker:' .. batch.worker
-local stored = call('HMGET', record, 'applied', 'era', 'news', 'born')
-local applied, era = tonumber(stored[1]) or 0, math.max(tonumber(stored[2]) or 0, batch.era)
-local born = stored[4] or batch.stamp
+local worker_key = batch.prefix .. 'worker:' .. batch.worker
+local stored = call('HMGET', worker_key, 'applied', 'era', 'unconfirmed', 'born')
+local applied, epoch = tonumber(stored[1]) or 0, math.max(tonumber(stored[2]) or 0, batch.epoch)
+local born = stored[4] or batch.id
 -- The first write is the one that a full or read-only server refuses, so it comes before any other.
-call('HSET', record, 'era', era, 'born', born)
-call('PEXPIRE', record, DAY)
+call('HSET', worker_key, 'era', epoch, 'born', born)
+call('PEXPIRE', worker_key, DAY)
 
--- This comes before any ask, so that none is granted from money that this worker knows to be spent.
-for key, seen in pairs(batch.seen) do
-  local account = seen.ends > now and account_of({ key = key, per = seen.per })
-  if account and account.ends == seen.ends then
-    restore(account, seen.lives)
+-- Spending is restored first, so that nothing is granted from money that this worker knows to be spent.
+for key, spending in pairs(batch.spending) do
+  local account = spending.ends > now and account_of({ key = key, per = spending.per })
+  if account and account.ends == spending.ends then
+    restore(account, spending.generations)
   end
 end
 
--- Updates are numbered, so one that is sent again is skipped. Its news is kept until the worker has heard it.
-local news = {}
-for number, failures in pairs(stored[3] and cjson.decode(stored[3]) or {}) do
-  news[number] = tonumber(number) >= batch.first and failures or nil
-end
+load_records()
+
+-- Updates are numbered, so one that is sent again is skipped.
+local applied_before = applied
 for index, update in ipairs(batch.updates) do
-  local number = batch.first + index - 1
-  if number > applied then
-    news[digits(number)] = apply[update.type](update)
-    applied = number
+  if batch.first + index - 1 > applied then
+    apply[update.type](update)
+    applied = batch.first + index - 1
   end
 end
-if #batch.updates > 0 then
-  call('HSET', record, 'applied', digits(applied), 'news', cjson.encode(news))
+
+-- The worker has given up on a batch of an earlier epoch, so nothing may be reserved for it.
+local decisions = {}
+for _, acquire in ipairs(batch.epoch == epoch and batch.acquires or {}) do
+  decisions[acquire.lease.id] = take(acquire)
 end
 
--- The worker has given up on a batch of an earlier era, so nothing may be taken in its name.
-local verdicts = {}
-for _, ask in ipairs(batch.era == era and batch.asks or {}) do
-  verdicts[ask.lease.id] = take(ask)
-end
+save_records()
 
--- The worker takes a key that is not reported for healthy, so those of skipped messages are read too.
-for _, messages in ipairs({ batch.updates, batch.asks }) do
-  for _, message in ipairs(messages) do
-    for _, key in ipairs(message.lease and message.lease.health or {}) do
-      health_of(key)
-    end
-  end
+-- A worker logs the transitions that its own events cause. If a reply is lost, another worker's snapshot may
+-- replace those events before the retry. So the records are kept here until their updates are confirmed.
+local missed = {}
+for number, health in pairs(cjson.decode(stored[3] or '{}')) do
+  missed[number] = tonumber(number) >= batch.first and health or nil
 end
-for _, key in ipairs(batch.looks) do
-  health_of(key)
-end
-
-return cjson.encode({
-  known = stored[2] and true, verdicts = verdicts, health = health_report(), news = news,
-  now = now, spending = spending_report(),
-  store = (batch.remembers or next(accounts)) and born .. ' ' .. server_id() or nil,
+local reply = cjson.encode({
+  now = now, known = stored[2] and true, decisions = decisions, health = records, missed = missed,
+  spending = spending_report(),
+  store = (batch.wants_store or next(accounts)) and born .. ' ' .. server_id() or nil,
 })
+if applied > applied_before then
+  missed[digits(applied)] = next(records) and records
+  call('HSET', worker_key, 'applied', digits(applied), 'unconfirmed', cjson.encode(missed))
+end
+return reply

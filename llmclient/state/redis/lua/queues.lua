@@ -37,7 +37,8 @@ local function own_place(queue)
   end
 end
 
--- The calls, tokens and money to keep room for. A call that does not wait is behind every other worker.
+-- Returns the calls, tokens and money to keep room for.
+-- A call that does not wait is behind every other worker.
 local function ahead_in(queue, waiting)
   local calls, tokens, nanos = 0, 0, 0
   for _, place in ipairs(places_in(queue)) do
@@ -66,7 +67,8 @@ local function join(queue, reason, tokens, nanos)
   stay(queue, place)
 end
 
--- One slot wakes one worker. Tokens and money may do for several. A finished request frees no request.
+-- A free slot wakes one worker, and freed tokens or money wake all that wait for them. A request stays in the
+-- window when it ends, so those who wait for a request are woken only if `frees_request` is set.
 local function wake(queue, frees_request)
   local slot = true
   for _, place in ipairs(places_in(queue)) do
@@ -76,10 +78,11 @@ local function wake(queue, frees_request)
       slot = slot and reason ~= 'concurrency'
       place.reason = 'woken'
       save_place(queue, place)
-      -- The sender cannot name this key, so it may have moved with its cluster slot. Its owner asks anyway.
-      local bell = batch.prefix .. 'bell:' .. place.worker
-      redis.pcall('RPUSH', bell, queue)
-      redis.pcall('PEXPIRE', bell, PLACE_LASTS)
+      -- The sender could not declare this key, so writing it can fail while a cluster slot moves. That is
+      -- harmless, because a waiting worker also asks every second.
+      local wakeup_key = batch.prefix .. 'bell:' .. place.worker
+      redis.pcall('RPUSH', wakeup_key, queue)
+      redis.pcall('PEXPIRE', wakeup_key, PLACE_LASTS)
     end
   end
 end

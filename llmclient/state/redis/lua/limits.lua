@@ -1,4 +1,5 @@
--- Limits: the requests in flight, and the requests and tokens of the last minute.
+-- Limits. A meter has three keys: `busy` holds the attempts in flight by the end of their lease, `window`
+-- holds the last minute's attempts by their start, and `tokens` holds their tokens and the total.
 
 local WINDOW = 60000
 local pruned = {}
@@ -38,7 +39,7 @@ local function prune(meter)
   end
 end
 
--- How long until the request of this rank leaves the window.
+-- Returns how long it is until the request of this rank leaves the window.
 local function until_gone(meter, rank)
   local at = call('ZRANGE', meter.key .. ':window', rank, rank, 'WITHSCORES')[2]
   return (tonumber(at) or now) + WINDOW - now
@@ -55,7 +56,7 @@ local function meter_refusal(meter, tokens, waiting)
   end
   if meter.tokens then
     local used = (tonumber(call('HGET', meter.key .. ':tokens', 'total')) or 0) + tokens_ahead
-    -- A request larger than the whole limit goes alone, rather than never.
+    -- A request larger than the whole limit goes when the window is empty, rather than never.
     if used > 0 and used + tokens > meter.tokens then
       return { reason = 'tokens', wait = until_gone(meter, 0) }
     end
@@ -81,15 +82,15 @@ local function occupy(meter, lease, began)
   count(meter, lease.id, began, lease.tokens)
 end
 
-local function vacate(meter, lease, ending)
+local function vacate(meter, lease, settle)
   local held = call('ZREM', meter.key .. ':busy', lease.id) == 1
-  if ending.unsent then
+  if settle.unsent then
     call('ZREM', meter.key .. ':window', lease.id)
     set_tokens(meter, lease.id, 0)
   else
-    count(meter, lease.id, moment(lease.began), ending.tokens or lease.tokens)
+    count(meter, lease.id, server_time(lease.began), settle.tokens or lease.tokens)
   end
   if held then
-    wake(meter.key .. ':queue', ending.unsent)
+    wake(meter.key .. ':queue', settle.unsent)
   end
 end

@@ -1,4 +1,5 @@
--- The batch, the clock and exact sums. The files of this folder run as one script. Times are in milliseconds.
+-- The input, the clock and exact sums. The files of this folder are joined into one script, with this one
+-- first and main.lua last. protocol.py describes the input and the output. Times are in milliseconds.
 
 local call = redis.call
 local batch = cjson.decode(ARGV[1])
@@ -6,17 +7,31 @@ local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local DAY = 86400000
 
+-- The worker sends the boundaries of the days and months around its own date, and the server's clock picks
+-- the period. If the two clocks are too far apart for that, the worker is told the time and tries again.
+local period_ends = {}
+for per, boundaries in pairs(cjson.decode(ARGV[2])) do
+  for index = 2, #boundaries do
+    if boundaries[index - 1] <= now and now < boundaries[index] then
+      period_ends[per] = boundaries[index]
+    end
+  end
+end
+if not (period_ends.day and period_ends.month) then
+  return string.format('%.0f', now)
+end
+
 -- Lua's own conversion keeps only 14 digits.
 local function digits(number)
   return string.format('%.0f', number)
 end
 
 -- A worker's clock says only how long ago something happened.
-local function moment(stamp)
+local function server_time(stamp)
   return now - math.max(0, batch.sent - stamp)
 end
 
--- Never sooner than before, since workers may have leases of different lengths.
+-- Makes a key last for at least this long. It never shortens an expiry, since workers' leases may differ.
 local function keep(key, span)
   if call('PTTL', key) < span then
     call('PEXPIRE', key, digits(span))
@@ -31,7 +46,7 @@ local function halves(total)
   return tonumber(string.sub(total, 1, -10)) or 0, tonumber(string.sub(total, -9))
 end
 
--- A total is never less than nothing.
+-- A negative total becomes zero.
 local function joined(high, low)
   high, low = high + math.floor(low / BILLION), low % BILLION
   if high < 0 then
@@ -46,7 +61,7 @@ local function plus(total, amount)
   return joined(high + (amount - rest) / BILLION, low + rest)
 end
 
--- The total, with one total that is part of it replaced by another.
+-- Returns the total, with one total that is part of it replaced by another.
 local function swapped(total, old, new)
   local high, low = halves(total)
   local old_high, old_low = halves(old)
@@ -54,7 +69,7 @@ local function swapped(total, old, new)
   return joined(high - old_high + new_high, low - old_low + new_low)
 end
 
--- Exact whenever the difference is small enough to matter to one call.
+-- The result is exact whenever the difference is small enough to matter to one call.
 local function minus(total, other)
   local high, low = halves(total)
   local other_high, other_low = halves(other)
