@@ -76,7 +76,7 @@ class RedisState:
         self._send()
 
     def standing(self, claim: Claim) -> Standing:
-        """As this process last saw it."""
+        """The health that this process last saw."""
         return self._worker.standing(claim)
 
     async def aclose(self) -> None:

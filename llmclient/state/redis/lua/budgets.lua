@@ -4,7 +4,7 @@
 -- begins a new generation whenever it may have lost something: when its key is missing, and when it is found
 -- on another server than before. Its spending is the sum of its generations' subtotals. Workers keep the
 -- subtotals that they last saw, and send them back. Only a generation's latest subtotal counts, so any number
--- of workers can send the same one. The field `born` names the present generation, and `earlier` has the rest.
+-- of workers can send the same one. The field `born` names this generation, and `earlier` has the rest.
 --
 -- A subtotal is { refunds, tokens, nanos }, all in digits. Spending falls only at a refund, so of two
 -- subtotals the later has more refunds, or as many and more spending.
@@ -72,7 +72,8 @@ local accounts = {}
 
 local function add(account, kind, tokens, nanos)
   local token_field, nano_field = kind .. '_tokens', kind .. '_nanos'
-  account[token_field], account[nano_field] = plus(account[token_field], tokens), plus(account[nano_field], nanos)
+  account[token_field] = plus(account[token_field], tokens)
+  account[nano_field] = plus(account[nano_field], nanos)
   call('HSET', account.key, 'ends', digits(account.ends),
     token_field, account[token_field], nano_field, account[nano_field])
   call('PEXPIRE', account.key, digits(account.ends - now + DAY))
@@ -88,8 +89,8 @@ local function account_of(purse)
     return accounts[purse.key]
   end
   local key, leases = purse.key, purse.key .. ':leases'
-  local stored = call('HMGET', key, 'ends', 'spent_tokens', 'spent_nanos', 'reserved_tokens', 'reserved_nanos',
-    'born', 'server', 'refunds', 'earlier')
+  local stored = call('HMGET', key, 'ends', 'spent_tokens', 'spent_nanos', 'reserved_tokens',
+    'reserved_nanos', 'born', 'server', 'refunds', 'earlier')
   if (tonumber(stored[1]) or 0) <= now then
     call('DEL', key, leases)
     stored = { period_ends[purse.per] }
@@ -98,7 +99,8 @@ local function account_of(purse)
     key = key, per = purse.per, leases = leases, ends = tonumber(stored[1]),
     spent_tokens = stored[2] or '0', spent_nanos = stored[3] or '0',
     reserved_tokens = stored[4] or '0', reserved_nanos = stored[5] or '0',
-    born = stored[6], server = stored[7], refunds = stored[8] or '0', earlier = cjson.decode(stored[9] or '{}'),
+    born = stored[6], server = stored[7], refunds = stored[8] or '0',
+    earlier = cjson.decode(stored[9] or '{}'),
   }
   if not account.born or (account.server ~= server_id() and server_id() ~= '') then
     begin_generation(account)
@@ -149,7 +151,7 @@ local function reserve(account, lease, tokens, nanos)
   call('PEXPIRE', account.leases, digits(account.ends - now + DAY))
 end
 
--- If the lease had run out, its reservation was counted as spent. The worker was only slow, so that is refunded.
+-- If the lease had run out, its reservation was counted as spent. That is now refunded.
 local function unreserve(account, lease)
   local tokens, nanos = reservation(account, lease)
   if tokens then

@@ -5,7 +5,9 @@ local PLACE_LASTS = 3000 -- A worker that still waits asks again every second.
 local queues = {}
 
 local function save_place(queue, place)
-  local fields = { place.order, digits(place.expires), place.reason, digits(place.tokens), digits(place.nanos) }
+  local fields = {
+    place.order, digits(place.expires), place.reason, digits(place.tokens), digits(place.nanos),
+  }
   call('HSET', queue, place.worker, table.concat(fields, ' '))
 end
 
@@ -13,7 +15,8 @@ local function places_in(queue)
   if not queues[queue] then
     local places, stored = {}, call('HGETALL', queue)
     for i = 1, #stored, 2 do
-      local order, expires, reason, tokens, nanos = string.match(stored[i + 1], '(%d+) (%d+) (%a+) (%d+) (%d+)')
+      local order, expires, reason, tokens, nanos =
+        string.match(stored[i + 1], '(%d+) (%d+) (%a+) (%d+) (%d+)')
       if tonumber(expires) <= now then
         call('HDEL', queue, stored[i])
       else
