@@ -39,10 +39,10 @@ def provide(name: str, *requirements: str) -> str:
     """The Python of an environment that has these requirements."""
     folder, python = CACHE / name, _python(name)
     stamp = folder / "installed.txt"
-    wanted = "\n".join([sys.version, str(ROOT), *requirements])
+    wanted = "\n".join([sys.version, *requirements])
     if requirements == CHECKOUT:
-        # An editable install follows the code, but not the list of dependencies.
-        wanted += (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+        # An editable install follows the code of one checkout, but not the list of dependencies.
+        wanted += str(ROOT) + (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     if stamp.exists() and stamp.read_text(encoding="utf-8") == wanted:
         return python
 
