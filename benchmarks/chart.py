@@ -1,4 +1,4 @@
-"""Draw a run of `compare`: each client's CPU over llmclient's, on the five main workloads.
+"""Draw a run of `compare`: each client's CPU over llmclient's, on the main workloads.
 
     python -m benchmarks.compare --only main --json FILE.json
     python -m benchmarks.chart FILE.json OUT.svg [--format anthropic]
@@ -10,6 +10,7 @@ of its own under `.cache/benchmarks/`.
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ _TITLES = {
     "burst": "Token burst",
     "paced": "50 paced streams",
     "concurrent": "256 calls at once",
+    "chat": "Chat turn, TLS",
 }
 _INK, _FAINT, _OURS, _ALSO_OURS, _PEER = "#1f2328", "#59636e", "#0969da", "#9cc3f0", "#a8b1bb"
 
@@ -33,12 +35,16 @@ Figures = dict[str, dict[str, dict[str, Any]]]  # By workload, then by client.
 
 def read(file: Path, wire: str) -> tuple[Figures, str]:
     run = json.loads(file.read_bytes())
-    results = [row for row in run["results"] if row["format"] == wire and row["best"]]
+    results = [row for row in run["results"] if row["format"] == wire]
     figures = {name: {row["client"]: row for row in results if row["workload"] == name} for name in MAIN}
-    if missing := [name for name in MAIN if OURS not in figures[name]]:
+    if missing := [name for name in MAIN if not figures[name].get(OURS, {}).get("best")]:
         raise ValueError(f"it has no figure for {OURS} in the {wire} format on: {', '.join(missing)}")
     server = f"a loopback server{' with TLS' if run.get('tls') else ''}"
     return figures, f"The {wire} format, against {server}; best of {run['rounds']}. {run['machine']}."
+
+
+def _gap(result: dict[str, Any]) -> str:
+    return "not measurable" if result.get("not_measurable") else "failed" if result.get("error") else "n/a"
 
 
 def draw(figures: Figures, method: str, out: Path) -> None:
@@ -51,21 +57,24 @@ def draw(figures: Figures, method: str, out: Path) -> None:
     )
     matplotlib.rcParams["font.sans-serif"] = ["Helvetica", "Arial", "DejaVu Sans"]
     ratios = {
-        name: {client: row["best"] / rows[OURS]["best"] for client, row in rows.items()}
+        name: {client: row["best"] / rows[OURS]["best"] for client, row in rows.items() if row["best"]}
         for name, rows in figures.items()
     }
     clients = sorted(
-        {client for row in ratios.values() for client in row},
-        key=lambda client: (client != OURS, sum(row.get(client, 0) for row in ratios.values()), client),
+        {client for rows in figures.values() for client in rows},
+        key=lambda client: (client != OURS, ratios[MAIN[0]].get(client, math.inf), client),
     )
     colours = [_OURS if name == OURS else _ALSO_OURS if name.startswith(OURS) else _PEER for name in clients]
-    figure = Figure(figsize=(9.6, 1.5 + 0.28 * len(clients)), layout="constrained", facecolor="white")
+    figure = Figure(figsize=(11, 1.5 + 0.28 * len(clients)), layout="constrained", facecolor="white")
     figure.get_layout_engine().set(h_pad=0.09, w_pad=0.09)
     panels = figure.subplots(1, len(MAIN), sharey=True)
     for panel, (name, row) in zip(panels, ratios.items(), strict=True):
         bars = panel.barh(clients, [row.get(client, 0) for client in clients], color=colours, height=0.68)
         labels = [
-            f"{row[each]:.{1 if row[each] < 9.95 else 0}f}x" if each in row else "n/a" for each in clients
+            f"{row[each]:.{1 if row[each] < 9.95 else 0}f}x"
+            if each in row
+            else _gap(figures[name].get(each, {}))
+            for each in clients
         ]
         panel.bar_label(bars, labels, padding=3, fontsize=9)
         ours = figures[name][OURS]

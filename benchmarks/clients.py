@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from .drivers import API_KEY
 from .workloads import Workload
 
 OURS = "llmclient"
@@ -11,6 +12,7 @@ ANTHROPIC_VERSION = "2.25.0"
 _ALL_BUT_BEDROCK = ("openai", "anthropic", "responses", "gemini")
 _ALL = (*_ALL_BUT_BEDROCK, "bedrock")
 _OPENAI = ("openai", "responses")
+_PYDANTIC = "pydantic>=2,<3"  # For the drivers that must validate typed output themselves.
 _GENAI = "google-genai==3.12.0"
 
 
@@ -22,6 +24,8 @@ class Client:
     formats: tuple[str, ...] = _ALL
     engine: str = "default"
     variables: dict[str, str] = field(default_factory=dict)
+    only_blocks: bool = False  # it has no async interface
+    no_private_ca: str = ""  # why it is expected to refuse the run's certificate
 
     @property
     def is_peer(self) -> bool:
@@ -36,8 +40,21 @@ class Client:
 _ROWS = [
     Client(OURS, "llmclient", CHECKOUT),
     Client("llmclient-httpx", "llmclient", CHECKOUT, engine="httpx"),
-    # lm15 does not use pydantic; its driver does, to validate typed output.
-    Client("lm15", "lm15", ("lm15==1.5.0", "pydantic>=2,<3"), _ALL_BUT_BEDROCK),
+    Client("lm15", "lm15", ("lm15==1.5.0", _PYDANTIC), _ALL_BUT_BEDROCK),
+    Client(
+        "liter-llm",
+        "liter_llm",
+        ("liter-llm==2.4.0", _PYDANTIC),
+        variables={"AWS_BEARER_TOKEN_BEDROCK": API_KEY},
+    ),
+    Client(
+        "aimux",
+        "aimux",
+        ("arcships-aimux==0.5.0", _PYDANTIC),
+        ("openai", "anthropic", "gemini", "bedrock"),
+        only_blocks=True,
+        no_private_ca="it trusts only the public roots that are compiled into it",
+    ),
     Client("openai", "openai", (f"openai=={OPENAI_VERSION}",), _OPENAI),
     Client("openai-aiohttp", "openai", (f"openai[aiohttp]=={OPENAI_VERSION}",), _OPENAI, "aiohttp"),
     Client("anthropic", "anthropic", (f"anthropic=={ANTHROPIC_VERSION}",), ("anthropic",)),

@@ -20,7 +20,9 @@ def _peak_bytes() -> int:
 async def main(module: str, engine: str, origin: str, wire: str, prompt: str) -> None:
     channel = Channel()
     driver = drivers.load(module, wire, origin, engine)
-    answer = await driver.chat(json.loads(prompt))
+    answer = driver.chat(json.loads(prompt))
+    if asyncio.iscoroutine(answer):
+        answer = await answer
     channel.send(answer=answer, peak_mb=_peak_bytes() / 1e6)
     await channel.receive()
 

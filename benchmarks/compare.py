@@ -1,23 +1,26 @@
 """Compare the CPU that llmclient and its peers spend on the same calls.
 
     python -m benchmarks.compare [--only short,burst] [--clients llmclient,lm15] [--rounds 5] [--json FILE]
+    python -m benchmarks.compare --only short,chat --formats openai --clients llmclient,liter-llm --rounds 1
     python -m benchmarks.compare --only sync                   # the blocking clients
-    python -m benchmarks.compare --only main --tls             # the five main workloads, over TLS
+    python -m benchmarks.compare --only main --tls             # the main workloads, over TLS
     python -m benchmarks.compare --formats responses,gemini    # formats that are otherwise left out
 
 Run it from the top of the checkout, on Linux or macOS. It needs only the standard library.
 
 Each client is installed in an environment of its own under `.cache/benchmarks/`, where its log goes
-too, and lives in one worker process for the whole run. It talks plain HTTP/1.1 to a loopback server
-in another process. With `--tls` it talks TLS, and trusts a certificate made for the run through
-`SSL_CERT_FILE` (botocore: `AWS_CA_BUNDLE`). Workers see no keys or proxies, and can resolve no host but
-the loopback one.
+too, and is kept for later runs. It has a worker process for the whole run, which talks plain HTTP/1.1 to a
+loopback server in another process. For the chat turn, and for everything with `--tls`, a worker talks TLS and
+trusts a certificate made for the run through `SSL_CERT_FILE` (botocore: `AWS_CA_BUNDLE`). A client with no
+way to trust it is shown as not measurable. Workers see no keys or proxies, and their Python code can resolve
+no host but the loopback one. The drivers of liter-llm and aimux say what their Rust code contacts.
 
 A figure is the worker's process CPU time (user and system, all threads) over one round, divided by
 the calls or tokens in it. A round repeats the workload for at least a fifth of a second, then waits
 for any work that the client put off. An untimed warm-up before every round reopens the connections
 that have expired. The clients take turns round by round, so that a noisy spell falls on all of them,
-and the best round is shown. A slow peer that is too far behind to change the ratio gets one round.
+and the best round is shown. A slow peer that is too far behind to change the ratio gets one round,
+unless it is an official SDK. The last table gives the lead over the best peer and over the official SDK.
 
 Every answer is compared with what the server sent, after the clock has stopped. The server confirms
 that it saw one request for each call or step, and that the last held the whole prompt.
@@ -26,6 +29,12 @@ Each peer has its default settings and uses its cheapest ordinary call; its file
 which. Prompts start as OpenAI-shaped dicts, and a client that needs its own message type converts
 them on the clock. llmclient has its default settings and a chain of two, of which the first answers.
 A client that falls behind a paced stream reads several tokens at a time, which flatters it.
+
+The chat turn is like real use: 20 turns of history and a question, 5 tools on offer, and one streamed answer
+of 300 tokens, 10 ms apart, over TLS. `chat-plain` is the same without TLS.
+
+aimux has no async interface, so it runs every workload as the `sync` set does, with a thread for each call
+at once. It counts as a peer in those rows too.
 
 Peers get their tools as schemas made beforehand, and llmclient gets the functions. Typed output ends
 in a validated pydantic object for everyone: where a client only sends the schema, its driver does the
@@ -36,12 +45,13 @@ A tool loop is one call of `Assistant.reply`, or of pydantic-ai's `Agent.run`; t
 tools. At each step but the last, the model calls a plain function, which both run in a thread. Each step
 sends the whole conversation again, so the table also shows the request bodies' size and the CPU for each kB.
 
-Bedrock's burst comes in its binary event stream. llmclient and litellm have a Bedrock key; the others sign
-their one request, since botocore sends such a key only over TLS.
+Bedrock's burst comes in its binary event stream. llmclient, litellm and liter-llm have a Bedrock key; the
+others sign their one request, since botocore sends such a key only over TLS.
 Embeddings go in one request and end as lists of floats; the server gives base64 to a client that asks.
 
 The `sync` set runs each client's blocking interface against the async targets. Its 50 paced streams have
 a thread each. Its warm-up and checks are the same, and llmclient's background thread is on the clock.
+Its short call, `sync-short`, is also in the default run.
 
 A cold start is the wall time from spawning Python to the first answer, with bytecode already
 compiled, and the peak resident memory at that moment.
@@ -82,7 +92,7 @@ def main() -> None:
     )
     workloads = [*WORKLOADS, COLD]
     for flag, known, default in [
-        ("--only", workloads, [name for name in workloads if name not in SYNC]),
+        ("--only", workloads, [name for name in workloads if name not in SYNC or name == "sync-short"]),
         ("--clients", list(CLIENTS), list(CLIENTS)),
         ("--formats", [*USUAL_FORMATS, "responses", "gemini"], USUAL_FORMATS),
     ]:

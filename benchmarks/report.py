@@ -20,9 +20,20 @@ def as_markdown(cells: list[Cell], rounds: int, tls: bool) -> str:
         for blocking in (False, True):  # Not every client has both kinds of call.
             if own := [cell for cell in cells if cell.wire == wire and (cell.workload in SYNC) == blocking]:
                 lines += ["", *_table(wire, own, rounds)]
+    lines += ["", *_leads(cells)]
     notes = []
     if any(_cut_short(cell, rounds) for cell in cells):
         notes.append("- † Fewer rounds: slow, and far behind the fastest peer.")
+    notes += dict.fromkeys(
+        f"- {cell.client.name} has no async interface, so its figures are all for blocking calls in threads."
+        for cell in cells
+        if cell.client.only_blocks
+    )
+    notes += dict.fromkeys(
+        f"- {cell.client.name} is not measurable over TLS: {' '.join(cell.not_measurable.split())}"
+        for cell in cells
+        if cell.not_measurable
+    )
     notes += dict.fromkeys(
         f"- {cell.client.name} failed: {' '.join(cell.error.split())}" for cell in cells if cell.error
     )
@@ -41,7 +52,9 @@ def as_json(cells: list[Cell], rounds: int, tls: bool) -> str:
             "peak_mb": min(cell.peaks_mb, default=None),
             "partial_values": cell.partial_values,
             "kb_sent": cell.kb_sent,
+            "tls": cell.tls,
             "unsupported": cell.unsupported,
+            "not_measurable": cell.not_measurable,
             "error": cell.error,
         }
         for cell in cells
@@ -68,6 +81,24 @@ def _table(wire: str, cells: list[Cell], rounds: int) -> list[str]:
         if name != COLD and WORKLOADS[name].steps > 1:
             rows += _size_rows(row)
     return aligned(rows)
+
+
+def _leads(cells: list[Cell]) -> list[str]:
+    """A lead says nothing of a peer that gave no figure, so each row names those."""
+    rows = [["Leads", "Format", "Best peer", "Lead", "Official SDK", "Lead", "No figure"]]
+    for name, wire in dict.fromkeys((cell.workload, cell.wire) for cell in cells):
+        row = [cell for cell in cells if (cell.workload, cell.wire) == (name, wire)]
+        columns = ["Cold start" if name == COLD else WORKLOADS[name].title, wire]
+        for peer in fastest_peer(row), _fastest_sdk(row):
+            lead = _lead(peer, row)
+            columns += [peer.client.name if peer else "", f"{lead:.2f}x" if lead else ""]
+        missing = [f"{cell.client.name} ({_gap(cell)})" for cell in row if cell.error or cell.not_measurable]
+        rows.append([*columns, ", ".join(missing)])
+    return aligned(rows)
+
+
+def _fastest_sdk(row: list[Cell]) -> Cell | None:
+    return fastest_peer([cell for cell in row if cell.is_official])
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
@@ -101,29 +132,35 @@ def _size_rows(row: list[Cell]) -> list[list[str]]:
 
 
 def _cold_rows(row: list[Cell], rounds: int) -> list[list[str]]:
-    sdk = fastest_peer([cell for cell in row if cell.is_official])
     peaks = {cell.client.name: min(cell.peaks_mb) for cell in row if cell.best}
     verdict = _verdict(peaks[OURS] < MEMORY_TARGET_MB) if OURS in peaks else ""
     return [
         [
             "Cold start, ms (ratio: official SDK)",
             *(_figure(cell, rounds) for cell in row),
-            *_ratio(sdk, row, COLD_START_TARGET),
+            *_ratio(_fastest_sdk(row), row, COLD_START_TARGET),
         ],
         [
             "Cold start, peak MB",
-            *(f"{peaks[cell.client.name]:.1f}" if cell.best else "failed" for cell in row),
+            *(f"{peaks[cell.client.name]:.1f}" if cell.best else _gap(cell) for cell in row),
             "",
             f"<{MEMORY_TARGET_MB}{verdict}",
         ],
     ]
 
 
-def _figure(cell: Cell, rounds: int) -> str:
+def _gap(cell: Cell) -> str:
+    """What stands in place of a figure."""
     if cell.unsupported:
         return "n/a"
+    if cell.not_measurable:
+        return "not measurable"
+    return "wrong" if (cell.error or "").startswith("wrong answer") else "failed"
+
+
+def _figure(cell: Cell, rounds: int) -> str:
     if cell.best is None:
-        return "wrong" if (cell.error or "").startswith("wrong answer") else "failed"
+        return _gap(cell)
     number = f"{cell.best:.1f}" if cell.best < 100 else f"{cell.best:,.0f}"
     return number + ("†" if _cut_short(cell, rounds) else "")
 
@@ -132,11 +169,15 @@ def _cut_short(cell: Cell, rounds: int) -> bool:
     return cell.best is not None and len(cell.figures) < rounds
 
 
-def _ratio(theirs: float | None, row: list[Cell], target: float) -> list[str]:
+def _lead(peer: Cell | None, row: list[Cell]) -> float | None:
     ours = next((cell.best for cell in row if cell.client.name == OURS), None)
-    if not ours or not theirs:
+    return peer.best / ours if peer and peer.best and ours else None
+
+
+def _ratio(peer: Cell | None, row: list[Cell], target: float) -> list[str]:
+    if not (lead := _lead(peer, row)):
         return ["", f"{target:g}x"]
-    return [f"{theirs / ours:.2f}x", f"{target:g}x{_verdict(theirs / ours >= target)}"]
+    return [f"{lead:.2f}x", f"{target:g}x{_verdict(lead >= target)}"]
 
 
 def _verdict(met: bool) -> str:

@@ -25,11 +25,13 @@ class Cell:
     workload: str
     wire: str
     client: Client
+    tls: bool
     figures: list[float] = field(default_factory=list)  # one a round: µs of CPU, or ms for a cold start
     peaks_mb: list[float] = field(default_factory=list)
     partial_values: int | None = None
     kb_sent: float | None = None  # in the request bodies of one call
     unsupported: bool = False
+    not_measurable: str | None = None  # why
     error: str | None = None
     last_seconds: float = 0.0
 
@@ -42,24 +44,37 @@ class Cell:
         return self.client.driver in ("openai", "anthropic", "google_genai", "botocore")
 
 
-def fastest_peer(row: list[Cell]) -> float | None:
-    return min((cell.best for cell in row if cell.client.is_peer and cell.best), default=None)
+def fastest_peer(row: list[Cell]) -> Cell | None:
+    peers = [cell for cell in row if cell.client.is_peer and cell.best]
+    return min(peers, key=lambda cell: min(cell.figures), default=None)
 
 
 class Bench:
+    """A server, plain or with TLS, and the workers that call it."""
+
     def __init__(self, server: Child, origin: str, trust: dict[str, str]) -> None:
         self._trust = trust
         self._server = server
         self._origin = origin
         self._workers: dict[str, Child] = {}
+        self._refusals: dict[str, str] = {}
 
     async def run_round(self, cell: Cell) -> None:
+        client = cell.client
+        if client.name in self._refusals:
+            cell.not_measurable = self._refusals[client.name]
+            return
         try:
             await (self._time_start(cell) if cell.workload == COLD else self._time_calls(cell))
         except ChildError as error:
-            cell.error = str(error)
+            # It is tried even so, in order that the report rests on what it did.
+            if cell.tls and client.no_private_ca:
+                reason = f"{client.no_private_ca}. It raised {error}"
+                cell.not_measurable = self._refusals[client.name] = reason
+            else:
+                cell.error = str(error)
             # Calls that are still in flight would spoil the next figure.
-            await self._workers.pop(cell.client.name).stop()
+            await self._workers.pop(client.name).stop()
 
     async def close(self) -> None:
         for child in [*self._workers.values(), self._server]:
@@ -111,13 +126,13 @@ class Bench:
 
 
 def _needs_round(cell: Cell, row: list[Cell]) -> bool:
-    if cell.error or cell.unsupported:
+    if cell.error or cell.unsupported or cell.not_measurable:
         return False
-    # A cold start is judged against the official SDK, which need not be near the fastest peer.
-    is_yardstick = cell.workload == COLD and cell.is_official
-    if not cell.client.is_peer or is_yardstick or cell.last_seconds < SLOW_SECONDS:
+    # The lead over the official SDK is reported too, and that SDK need not be near the fastest peer.
+    if not cell.client.is_peer or cell.is_official or cell.last_seconds < SLOW_SECONDS:
         return True
-    return min(cell.figures) < FAR_BEHIND * (fastest_peer(row) or 0)
+    fastest = fastest_peer(row) or cell
+    return min(cell.figures) < FAR_BEHIND * min(fastest.figures)
 
 
 def _install_all(clients: list[Client]) -> dict[str, str]:
@@ -131,16 +146,22 @@ def _install_all(clients: list[Client]) -> dict[str, str]:
     return errors
 
 
+async def _open_bench(stack: contextlib.AsyncExitStack, tls: bool) -> Bench:
+    # Plain workers keep their usual roots, since loading those is part of a cold start.
+    file, trust = stack.enter_context(certificate()) if tls else ("", {})
+    server = await Child.start("server", [sys.executable, "-m", "benchmarks.server", file])
+    bench = Bench(server, (await server.read())["origin"], trust)
+    stack.push_async_callback(bench.close)
+    return bench
+
+
 async def measure(
     names: list[str], wires: list[str], clients: list[Client], rounds: int, tls: bool
 ) -> list[Cell]:
+    workloads = {name: WORKLOADS["short" if name == COLD else name] for name in names}
     rows = [
-        [
-            Cell(name, wire, each)
-            for each in clients
-            if each.runs(WORKLOADS["short" if name == COLD else name], wire)
-        ]
-        for name in names
+        [Cell(name, wire, each, tls or workload.tls) for each in clients if each.runs(workload, wire)]
+        for name, workload in workloads.items()
         for wire in wires
     ]
     cells = [cell for row in rows for cell in row]
@@ -149,15 +170,12 @@ async def measure(
         cell.error = errors.get(cell.client.name)
     allow_many_sockets()
     async with contextlib.AsyncExitStack() as stack:
-        file, trust = stack.enter_context(certificate()) if tls else ("", {})
-        server = await Child.start("server", [sys.executable, "-m", "benchmarks.server", file])
-        bench = Bench(server, (await server.read())["origin"], trust)
-        stack.push_async_callback(bench.close)
+        benches = {secure: await _open_bench(stack, secure) for secure in {cell.tls for cell in cells}}
         # Rounds are the outer loop, so that one noisy spell cannot cover all the rounds of a row.
         for number in range(1, rounds + 1):
             print(f"round {number} of {rounds}", file=sys.stderr)
             for row in rows:
                 for cell in row:
                     if _needs_round(cell, row):
-                        await bench.run_round(cell)
+                        await benches[cell.tls].run_round(cell)
     return cells

@@ -61,3 +61,4 @@ _DESCRIPTIONS = {
 TOOLBOX = Toolbox(
     [_function(*row) for row in _DESCRIPTIONS.items()], [_schema(*row) for row in _DESCRIPTIONS.items()]
 )
+FIVE_TOOLS = Toolbox(TOOLBOX.functions[:5], TOOLBOX.schemas[:5])

@@ -1,9 +1,11 @@
 """One client's process: runs a round when told to, and reports its CPU time."""
 
 import asyncio
+import inspect
 import sys
 import time
 import traceback
+from array import array
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -48,15 +50,15 @@ async def _repeat_blocking(here: bool, call: Callable[[], Any], at_once: int, se
     return [answer for answers in lists for answer in answers]
 
 
-def _joined(stream: Callable[..., Any], blocking: bool) -> Callable[[Prompt], Any]:
-    def plain(prompt: Prompt) -> str:
+def _joined(stream: Callable[..., Any], blocking: bool) -> Callable[..., Any]:
+    def plain(prompt: Prompt, *extras: Any) -> str:
         pieces: list[str] = []
-        stream(prompt, pieces.append)
+        stream(prompt, pieces.append, *extras)
         return "".join(pieces)
 
-    async def awaited(prompt: Prompt) -> str:
+    async def awaited(prompt: Prompt, *extras: Any) -> str:
         pieces: list[str] = []
-        await stream(prompt, pieces.append)
+        await stream(prompt, pieces.append, *extras)
         return "".join(pieces)
 
     return plain if blocking else awaited
@@ -71,13 +73,19 @@ async def _settle() -> None:
             return
 
 
+def _in_32_bits(vectors: list[list[float]]) -> list[list[float]]:
+    """A client that holds 32-bit floats may give the shortest decimals that stand for them."""
+    return [array("f", vector).tolist() for vector in vectors]
+
+
 async def _run_round(driver: object, workload: Workload, seconds: float) -> dict[str, Any]:
     method = getattr(driver, workload.method, None)
     if method is None:
         return {"unsupported": True}
+    blocking = not inspect.iscoroutinefunction(method)
     if workload.method.endswith("stream"):
-        method = _joined(method, workload.blocking)
-    repeat = partial(_repeat_blocking, workload.main_thread) if workload.blocking else _repeat
+        method = _joined(method, blocking)
+    repeat = partial(_repeat_blocking, workload.main_thread) if blocking else _repeat
     call = partial(method, workload.prompt(), *workload.extras())
 
     start = time.process_time()
@@ -93,7 +101,7 @@ async def _run_round(driver: object, workload: Workload, seconds: float) -> dict
             return {"error": "wrong answer: no partial values"}
     expected = workload.expected()
     for answer in answers:
-        if answer != expected:
+        if answer != expected and not (workload.method == "embed" and _in_32_bits(answer) == expected):
             return {"error": f"wrong answer: {answer!r:.120}"}
     units = len(answers) * (workload.size if workload.unit == "token" else 1)
     return {"calls": len(answers), "cpu_us": cpu / units * 1e6, "partial_values": values}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from . import content
-from .toolbox import TOOLBOX, read_log
+from .toolbox import FIVE_TOOLS, TOOLBOX, Toolbox, read_log
 
 IMAGE_BYTES = 5_000_000
 # Several tokens an event. Clients that parse the whole text again at each one would take minutes otherwise.
@@ -47,6 +47,10 @@ def _documents(count: int) -> list[dict[str, str]]:
     return [{"content": f"{content.DOCUMENT} {content.text(20, seed)}"} for seed in range(count)]
 
 
+def _tool_texts(toolbox: Toolbox) -> list[str]:
+    return [schema[key] for schema in toolbox.schemas for key in ("name", "description")]
+
+
 def _manifest_type() -> Any:
     # Imported late, since the server and the parent have no pydantic.
     from .manifest import Manifest
@@ -75,6 +79,7 @@ class Workload:
     formats: tuple[str, ...] = ("openai", "anthropic", "responses", "gemini")
     blocking: bool = False  # the method is plain, and each of `at_once` calls has a thread
     main_thread: bool = False  # where a signal may come
+    tls: bool = False  # even in a run that is otherwise plain
 
     def prompt(self) -> list[dict[str, str]]:
         return _documents(self.size) if self.method == "embed" else content.conversation(self.turns)
@@ -106,6 +111,19 @@ def _loop(name: str, title: str, steps: int, turns: int = 1) -> Workload:
 
 
 _BURST = Workload("burst", "1,000 tokens at once", 3, "stream", size=1000, streamed=True, unit="token")
+_CHAT = Workload(
+    "chat",
+    "Chat turn over TLS",
+    2,
+    "stream",
+    turns=21,  # Twenty of history, and the new question.
+    extras=lambda: (FIVE_TOOLS,),
+    must_send=lambda: _tool_texts(FIVE_TOOLS),
+    size=300,
+    streamed=True,
+    gap=0.01,
+    tls=True,
+)
 _ROWS = [
     Workload("short", "Short call", 1.7),
     Workload("history", "201-turn history", 2.5, turns=201),
@@ -122,13 +140,16 @@ _ROWS = [
         unit="token",
     ),
     Workload("concurrent", "256 calls at once", 1.7, at_once=256),
+    _CHAT,
+    # A peer that cannot be measured over TLS might be the fastest, and this shows whether it is.
+    replace(_CHAT, name="chat-plain", title="Chat turn", tls=False),
     Workload(
         "tools",
         "20 tools",
         2,
         "tools",
         extras=lambda: (TOOLBOX,),
-        must_send=lambda: [schema[key] for schema in TOOLBOX.schemas for key in ("name", "description")],
+        must_send=lambda: _tool_texts(TOOLBOX),
         reply=_tool_call,
         expect=lambda reply: reply.tool_call,
     ),
@@ -170,7 +191,7 @@ _ROWS = [
     Workload("embed", "1,000 embeddings of 1,536 numbers", 2, "embed", size=1000, formats=("openai",)),
     replace(_BURST, name="bedrock", target=2, formats=("bedrock",)),
 ]
-MAIN = ["short", "history", "burst", "paced", "concurrent"]
+MAIN = ["short", "history", "burst", "paced", "concurrent", "chat"]
 _BLOCKING = [
     replace(
         row,

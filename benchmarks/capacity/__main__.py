@@ -2,7 +2,7 @@
 
     python -m benchmarks.capacity [--clients llmclient,lm15] [--format anthropic]
 
-Each client runs on one event loop, with the environment and the streaming call that `compare` gives it. A
+Each async client runs on one event loop, with the environment and streaming call that `compare` gives it. A
 loopback server in another process, which needs a second core, waits until all the streams are open. Then it
 sends each a token every 20 ms for a second and a half, with the streams spread evenly over those 20 ms.
 
@@ -115,7 +115,8 @@ def main() -> int:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--clients", type=names_from(CLIENTS), default=list(CLIENTS), metavar="NAMES")
+    known = [name for name, client in CLIENTS.items() if not client.only_blocks]
+    parser.add_argument("--clients", type=names_from(known), default=known, metavar="NAMES")
     parser.add_argument("--format", choices=["openai", "anthropic"], default="openai")
     options = parser.parse_args()
     clients = [CLIENTS[name] for name in options.clients if options.format in CLIENTS[name].formats]

@@ -4,6 +4,7 @@ A driver has an async method for each kind of call that its client can make; a m
 
     chat(prompt)              the answer's text
     stream(prompt, take)      nothing, having called `take` with each piece of the answer's text
+                              (a third argument is a toolbox to offer the model)
     tools(prompt, toolbox)    the name and parsed arguments of the tool that the model called
     typed(prompt, output)     an instance of the pydantic model `output`
     partial(prompt, output)   the same, streamed, and the number of partial values on the way
@@ -13,6 +14,7 @@ A driver has an async method for each kind of call that its client can make; a m
 
 `blocking_chat` and `blocking_stream` are plain methods, on the client's blocking interface. A module with
 another class for some format lists it in `BY_FORMAT`. `allow(connections)` raises a cap of under 1,000.
+A client with no async interface has plain methods throughout, and each call at once gets a thread.
 
 A cold start imports the driver, so it must import nothing that a plain call does not need.
 """
@@ -54,7 +56,10 @@ def _loopback_only(host: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def stay_local() -> None:
-    """Some peers fetch tables or check for updates. Their switches are set; this catches a new one."""
+    """Some peers fetch tables or check for updates. Their switches are set; this catches a new one.
+
+    It sees only Python's sockets, so read what a native peer contacts before changing its version.
+    """
     socket.getaddrinfo = _loopback_only
 
 

@@ -29,8 +29,9 @@ class Driver:
     async def chat(self, prompt: Prompt) -> str:
         return (await self.messages.create(messages=prompt, **_OPTIONS)).content[0].text
 
-    async def stream(self, prompt: Prompt, take: Take) -> None:
-        async for event in await self.messages.create(messages=prompt, stream=True, **_OPTIONS):
+    async def stream(self, prompt: Prompt, take: Take, toolbox: Any = None) -> None:
+        tools = {"tools": _tools(toolbox)} if toolbox else {}
+        async for event in await self.messages.create(messages=prompt, stream=True, **tools, **_OPTIONS):
             if event.type == "content_block_delta":
                 take(event.delta.text)
 

@@ -1,5 +1,6 @@
 """The google-genai SDK, on plain calls and streams. Dicts become its own dicts on the clock."""
 
+from functools import cache
 from typing import Any
 
 from google import genai
@@ -19,6 +20,20 @@ def _contents(prompt: Prompt) -> list[dict[str, Any]]:
     return [{"role": _ROLES[turn["role"]], "parts": [{"text": turn["content"]}]} for turn in prompt]
 
 
+@cache
+def _with_tools(toolbox: Any) -> dict[str, Any]:
+    functions = [
+        genai.types.FunctionDeclaration(
+            name=schema["name"],
+            description=schema["description"],
+            parameters_json_schema=schema["parameters"],
+        )
+        for schema in toolbox.schemas
+    ]
+    tools = [genai.types.Tool(function_declarations=functions)]
+    return {**_OPTIONS, "config": _OPTIONS["config"].model_copy(update={"tools": tools})}
+
+
 class Driver:
     def __init__(self, wire: str, origin: str, engine: str) -> None:
         self.client = genai.Client(api_key=API_KEY, http_options={"base_url": origin})
@@ -27,8 +42,9 @@ class Driver:
     async def chat(self, prompt: Prompt) -> str | None:
         return (await self.models.generate_content(contents=_contents(prompt), **_OPTIONS)).text
 
-    async def stream(self, prompt: Prompt, take: Take) -> None:
-        async for chunk in await self.models.generate_content_stream(contents=_contents(prompt), **_OPTIONS):
+    async def stream(self, prompt: Prompt, take: Take, toolbox: Any = None) -> None:
+        options = _with_tools(toolbox) if toolbox else _OPTIONS
+        async for chunk in await self.models.generate_content_stream(contents=_contents(prompt), **options):
             take(chunk.candidates[0].content.parts[0].text)
 
     def blocking_chat(self, prompt: Prompt) -> str | None:

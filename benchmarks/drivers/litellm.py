@@ -6,7 +6,7 @@ from typing import Any
 from litellm import acompletion, aembedding, aresponses, completion
 
 from . import API_KEY, EMBEDDING_MODEL, MAX_TOKENS, MODELS, REGION, Prompt, Take
-from .openai_shapes import tool_dicts, with_image
+from .openai_shapes import responses_tools, tool_dicts, with_image
 
 # Without the server's usage it would count the tokens itself.
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
@@ -34,8 +34,9 @@ class ResponsesDriver:
     async def chat(self, prompt: Prompt) -> str:
         return (await aresponses(input=prompt, **self.options)).output_text
 
-    async def stream(self, prompt: Prompt, take: Take) -> None:
-        async for event in await aresponses(input=prompt, stream=True, **self.options):
+    async def stream(self, prompt: Prompt, take: Take, toolbox: Any = None) -> None:
+        tools = {"tools": responses_tools(toolbox)} if toolbox else {}
+        async for event in await aresponses(input=prompt, stream=True, **tools, **self.options):
             if event.type == "response.output_text.delta":
                 take(event.delta)
 
@@ -51,8 +52,9 @@ class Driver:
     async def chat(self, prompt: Prompt) -> str | None:
         return (await acompletion(messages=prompt, **self.options)).choices[0].message.content
 
-    async def stream(self, prompt: Prompt, take: Take) -> None:
-        async for chunk in await acompletion(messages=prompt, **_STREAMING, **self.options):
+    async def stream(self, prompt: Prompt, take: Take, toolbox: Any = None) -> None:
+        tools = {"tools": tool_dicts(toolbox)} if toolbox else {}
+        async for chunk in await acompletion(messages=prompt, **tools, **_STREAMING, **self.options):
             if chunk.choices and (text := chunk.choices[0].delta.content):
                 take(text)
 

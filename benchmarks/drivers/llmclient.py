@@ -45,8 +45,9 @@ class Driver:
     async def chat(self, prompt: Prompt) -> str:
         return (await self.client.generate(prompt, max_tokens=MAX_TOKENS)).content
 
-    async def stream(self, prompt: Prompt, take: Take) -> None:
-        async with self.client.generate_stream(prompt, max_tokens=MAX_TOKENS) as stream:
+    async def stream(self, prompt: Prompt, take: Take, toolbox: Any = None) -> None:
+        tools = {"tools": toolbox.functions} if toolbox else {}
+        async with self.client.generate_stream(prompt, max_tokens=MAX_TOKENS, **tools) as stream:
             async for event in stream:
                 if event.type == "text":
                     take(event.text)

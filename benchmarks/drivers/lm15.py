@@ -53,8 +53,11 @@ class Driver:
     async def chat(self, prompt: Prompt) -> str | None:
         return (await self.lm.complete(Request(self.model, _messages(prompt), config=self.config))).text
 
-    async def stream(self, prompt: Prompt, take: Take) -> None:
-        async for event in self.lm.stream(Request(self.model, _messages(prompt), config=self.config)):
+    async def stream(self, prompt: Prompt, take: Take, toolbox: Any = None) -> None:
+        tools = _tools(toolbox) if toolbox else ()
+        async for event in self.lm.stream(
+            Request(self.model, _messages(prompt), tools=tools, config=self.config)
+        ):
             if isinstance(event, StreamDeltaEvent) and isinstance(event.delta, TextDelta):
                 take(event.delta.text)
 

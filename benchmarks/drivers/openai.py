@@ -6,7 +6,7 @@ from typing import Any
 import openai
 
 from . import API_KEY, EMBEDDING_MODEL, MAX_TOKENS, MODELS, Prompt, Take, once
-from .openai_shapes import tool_dicts, with_image
+from .openai_shapes import responses_tools, tool_dicts, with_image
 
 _OPTIONS = {"model": MODELS["openai"], "max_completion_tokens": MAX_TOKENS}
 _STREAMING = {**_OPTIONS, "stream": True, "stream_options": {"include_usage": True}}
@@ -24,8 +24,11 @@ class ResponsesDriver(_Clients):
     async def chat(self, prompt: Prompt) -> str:
         return (await self.client.responses.create(input=prompt, **_RESPONSES)).output_text
 
-    async def stream(self, prompt: Prompt, take: Take) -> None:
-        async for event in await self.client.responses.create(input=prompt, stream=True, **_RESPONSES):
+    async def stream(self, prompt: Prompt, take: Take, toolbox: Any = None) -> None:
+        tools = {"tools": responses_tools(toolbox)} if toolbox else {}
+        async for event in await self.client.responses.create(
+            input=prompt, stream=True, **tools, **_RESPONSES
+        ):
             if event.type == "response.output_text.delta":
                 take(event.delta)
 
@@ -49,8 +52,9 @@ class Driver(_Clients):
     async def chat(self, prompt: Prompt) -> str | None:
         return (await self.completions.create(messages=prompt, **_OPTIONS)).choices[0].message.content
 
-    async def stream(self, prompt: Prompt, take: Take) -> None:
-        async for chunk in await self.completions.create(messages=prompt, **_STREAMING):
+    async def stream(self, prompt: Prompt, take: Take, toolbox: Any = None) -> None:
+        tools = {"tools": tool_dicts(toolbox)} if toolbox else {}
+        async for chunk in await self.completions.create(messages=prompt, **tools, **_STREAMING):
             if chunk.choices and (text := chunk.choices[0].delta.content):
                 take(text)
 

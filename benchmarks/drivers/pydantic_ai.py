@@ -106,8 +106,11 @@ class Driver:
     async def chat(self, prompt: Prompt) -> str | None:
         return (await model_request(self.model, _messages(prompt))).text
 
-    async def stream(self, prompt: Prompt, take: Take) -> None:
-        async with model_request_stream(self.model, _messages(prompt)) as events:
+    async def stream(self, prompt: Prompt, take: Take, toolbox: Any = None) -> None:
+        tools = _with_tools(toolbox) if toolbox else None
+        async with model_request_stream(
+            self.model, _messages(prompt), model_request_parameters=tools
+        ) as events:
             async for event in events:
                 _pass_on(event, take)
 

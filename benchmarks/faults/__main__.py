@@ -42,6 +42,7 @@ from ..compare import names_from
 from ..environments import CACHE, allow_many_sockets, install, python_of, variables_of
 from ..report import aligned
 from . import ALLOWED, CASES, ENDLESS, HEALTHY, PIECES, Case
+from .setups import SETUPS
 
 WIRES = ("openai", "anthropic")
 ANSWERED, RAISED = "answered", "raised"
@@ -160,9 +161,7 @@ def main() -> int:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    known = [
-        name for name, each in CLIENTS.items() if each.engine == "default" and {*WIRES} & {*each.formats}
-    ]
+    known = [name for name, each in CLIENTS.items() if each.engine == "default" and each.driver in SETUPS]
     parser.add_argument("--clients", type=names_from(known), default=known, help=f"any of {','.join(known)}")
     parser.add_argument("--verbose", action="store_true", help="list the right cases too")
     options = parser.parse_args()
