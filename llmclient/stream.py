@@ -67,9 +67,12 @@ class Stream(Generic[T_co]):
 
     async def aclose(self) -> None:
         """Close the connection. This is safe to repeat."""
+        self._discard_unread()
+        await self._run.aclose()
+
+    def _discard_unread(self) -> None:
         self._final = self.partial
         self._run.ready = NO_EVENTS
-        await self._run.aclose()
 
     def _ending(self) -> LlmError | None:
         """The error of a stream that has no more events, if ending quietly would pass a part off as whole."""

@@ -72,7 +72,7 @@ class Batch:
         # A call that has begun always has a result, so that a retry cannot run it again.
         self.results[position] = failure(call, "The tool was interrupted. It may still have taken effect.")
         self.running += 1
-        self._cancels.append(self._runtime.start(run, ended))
+        self._cancels.append(self._runtime.start_task(run, ended))
 
     async def next_finished(self) -> int:
         while not self._finished:
@@ -86,13 +86,16 @@ class Batch:
             cancel()
 
     async def _run(self, tool: Tool, call: ToolCall, work: Callable[[], Any], timeout: float) -> ToolResult:
-        watchdog = self._runtime.watchdog()
-        watchdog.deadline = self._runtime.now() + timeout
         try:
-            with watchdog:
+            with anyio.move_on_after(timeout) as scope:
                 value = work() if _is_async(tool.function) else await _in_thread(work)
                 if inspect.isawaitable(value):
                     value = await value
+            if scope.cancelled_caught:
+                log.warning("the tool %s timed out after %g s", tool.name, timeout)
+                return failure(
+                    call, f"The tool timed out after {timeout:g} s. It may still have taken effect."
+                )
             return (
                 replace(value, call_id=call.id)
                 if isinstance(value, ToolResult)
@@ -100,9 +103,6 @@ class Batch:
             )
         except ToolError as error:
             return failure(call, str(error))
-        except runtime.Expired:
-            log.warning("the tool %s timed out after %g s", tool.name, timeout)
-            return failure(call, f"The tool timed out after {timeout:g} s. It may still have taken effect.")
         except (Exception, SystemExit):
             return crash(call)
 

@@ -113,7 +113,7 @@ class Steps:
 
     async def aclose(self) -> None:
         if self._stop():
-            await runtime.current().sleep(0)  # The tools see their cancellation on the loop's next turn.
+            await runtime.sleep(0)  # The tools see their cancellation on the loop's next turn.
         if self._stream is not None:
             await self._stream.aclose()
 

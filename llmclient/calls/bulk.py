@@ -59,6 +59,7 @@ class Bulk(Generic[T_co]):
             raise InvalidRequestError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}")
         if not isinstance(prompts, Iterable | AsyncIterable) or isinstance(prompts, str | bytes | Mapping):
             raise InvalidRequestError(f"prompts must be an iterable of prompts, not {type(prompts).__name__}")
+        self._template = template
         self._start = functools.partial(_Job, services, template, prompts, concurrency, progress)
 
     async def __aenter__(self) -> Self:
@@ -71,6 +72,9 @@ class Bulk(Generic[T_co]):
         return self
 
     async def __anext__(self) -> BulkResult[T_co]:
+        if self._job is None and not self._closed:
+            # A missing key is no one row's fault.
+            await self._template.check_setup(self._template.roster.targets)
         if self._closed:
             raise StopAsyncIteration
         job = self._job = self._job or self._start()
@@ -83,6 +87,9 @@ class Bulk(Generic[T_co]):
     async def aclose(self) -> None:
         """Cancel the calls in flight, and wait until they have ended. This is safe to repeat."""
         self._closed = True
+        await self._cancel()
+
+    async def _cancel(self) -> None:
         if self._job is not None:
             self._job.cancel()
             await self._job.join()
@@ -90,7 +97,7 @@ class Bulk(Generic[T_co]):
     def __del__(self) -> None:
         # The tasks hold the job and not this object, so a `break` that drops it ends them.
         if self._job is not None:
-            runtime.call_later_on(self._job.runtime, self._job.cancel)
+            self._job.runtime.call_soon(self._job.cancel)
 
 
 class _Job:
@@ -104,7 +111,6 @@ class _Job:
     def __init__(
         self, services: Services, template: Call, prompts: Prompts, concurrency: int, progress: bool
     ) -> None:
-        template.check_setup(template.roster.targets)  # A missing key is no one row's fault.
         self.runtime = runtime.current()
         self._generate = functools.partial(generate_patiently, services, template)
         # A prompt holds its slot until the caller takes its result, so a slow caller slows the job.
@@ -219,7 +225,7 @@ class _Job:
             self._notify()
 
         if not self._cancelled:
-            self._tasks[work] = self.runtime.start(guarded, ended)
+            self._tasks[work] = self.runtime.start_task(guarded, ended)
 
     async def _change(self) -> None:
         self._changed = self._changed or anyio.Event()

@@ -70,8 +70,8 @@ class _EmbedCall(LookupCall[list[list[float]]]):
         self._job = job
         self._texts = texts
 
-    def check_setup(self, targets: list[Target]) -> None:
-        super().check_setup([target for target in targets if target in self._job.formats])
+    async def check_setup(self, targets: list[Target]) -> None:
+        await super().check_setup([target for target in targets if target in self._job.formats])
 
     def access(self, target: Target) -> Access:
         self._format(target)  # This reason comes before a tenant's lack of a key.

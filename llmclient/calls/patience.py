@@ -62,7 +62,7 @@ async def generate_patiently(
         else:
             assert run.response is not None
             return replace(run.response, attempts=sent + run.response.attempts) if sent else run.response
-        await running.sleep(wait)
+        await runtime.sleep(wait)
 
 
 def _still_to_ask(error: LlmError, targets: list[Target], queued: bool) -> tuple[list[Target], float]:

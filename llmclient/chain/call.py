@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,6 +10,9 @@ from llmclient.chain import estimates
 from llmclient.core.errors import AuthenticationError
 from llmclient.core.messages import ChatMessage
 from llmclient.core.output import Output
+from llmclient.core.prices import Tariff
+from llmclient.core.response import Usage
+from llmclient.core.runtime import load_once
 from llmclient.core.secrets import without_secrets
 from llmclient.core.settings import merge
 from llmclient.providers.base import Translation, translate
@@ -21,6 +25,11 @@ from llmclient.targets.roster import Roster
 from llmclient.targets.target import Target
 from llmclient.targets.tenant import Tenant
 from llmclient.translate.quirks import Quirks
+
+
+def _load_prices(vendor: str) -> None:
+    """The first lookup in the price table imports it, which takes about 0.3 s."""
+    Tariff(vendor, "any").cost(Usage(1, 1), None, time.time())
 
 
 class Call:
@@ -55,7 +64,7 @@ class Call:
         if "session" in options:
             gateway.check_session(options["session"], self.tenant)
 
-    def check_setup(self, targets: list[Target]) -> None:
+    async def check_setup(self, targets: list[Target]) -> None:
         """Find every key and price first: a typo must not move traffic to the backup, or lie in wait."""
         tenant = self.tenant
         if tenant is None or uses_operator_keys(tenant, self.roster.untrusted):
@@ -63,6 +72,8 @@ class Call:
                 self._keys[target] = target.fixed_key or target.key()
         if tenant is not None and tenant.budget is not None and tenant.budget.usd is not None and self.billed:
             for target in targets:
+                if target.tariff.own is None and target.tariff.vendor is not None:
+                    await load_once(_load_prices, target.tariff.vendor)
                 if not target.has_price:
                     with contextlib.suppress(AuthenticationError):  # It would be passed over.
                         self.access(target)

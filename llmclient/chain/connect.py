@@ -1,10 +1,8 @@
 """The one loop over the plan and the gate, which ends with an attempt that has content."""
 
 import contextlib
-import inspect
 import math
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import msgspec
 
@@ -15,15 +13,15 @@ from llmclient.chain.gate import Ask, Deferred, Gate
 from llmclient.chain.lease import Lease
 from llmclient.chain.plan import Plan
 from llmclient.chain.watch import Observer, Watch
+from llmclient.core.callbacks import notify_caller
 from llmclient.core.errors import BudgetExceededError, LlmError, ProviderError, UnsupportedError
 from llmclient.core.response import NO_USAGE, Attempt, Outcome
-from llmclient.core.runtime import Expired, Runtime
+from llmclient.core.runtime import Expired, Runtime, sleep, within
 from llmclient.state.interface import Claim, Grant, Result, log
 from llmclient.targets.target import Target
 from llmclient.translate.refusals import amend
 from llmclient.translate.request import Request
-from llmclient.transport.per_loop import PerLoop
-from llmclient.transport.timed import Timed, TimedEngine
+from llmclient.transport.engines import Engines
 
 _ENDINGS = {"lost": "closed: another provider had content first", "cancelled": "closed by the caller"}
 
@@ -32,8 +30,8 @@ class Services(msgspec.Struct, frozen=True):
     """What a client's calls share."""
 
     gate: Gate
-    engines: PerLoop[TimedEngine]
-    guarded_engines: PerLoop[TimedEngine]  # For the URLs of a tenant's own chain.
+    engines: Engines
+    guarded_engines: Engines  # For the URLs of a tenant's own chain.
     retries: int
     on_attempt: Callable[[Attempt], object] | None
     observer: Observer | None
@@ -57,7 +55,6 @@ class Connector:
         self._services = services
         self._call = call
         self._deadline: float = self.began + call.policy.get("total_timeout", math.inf) - call.spent
-        call.check_setup(targets)
 
     async def connect(self) -> Exchange:
         """Raises the call's error when nobody is left."""
@@ -70,7 +67,7 @@ class Connector:
             wait = self.plan.next_round(self.runtime.now(), self._deadline)
             if wait is None:
                 raise self.plan.error()
-            await self.runtime.sleep(wait)
+            await sleep(wait)
 
     def close(self, exchange: Exchange, outcome: Outcome, error: LlmError | None = None) -> Attempt:
         if outcome in _ENDINGS:
@@ -98,11 +95,7 @@ class Connector:
         if self._watch is not None:
             self._watch.attempt(target, attempt)
         if (on_attempt := self._services.on_attempt) is not None:
-            try:
-                if inspect.isawaitable(result := on_attempt(attempt)):
-                    self.runtime.spawn(lambda: _finish_callback(result))
-            except Exception:
-                log.exception("on_attempt raised")
+            notify_caller("on_attempt", self.runtime, on_attempt, attempt)
 
     async def _race(self, delay: float) -> Exchange | None:
         from llmclient.chain.hedge import race
@@ -140,7 +133,7 @@ class Connector:
         call, running, services = self._call, self.runtime, self._services
         engines = services.guarded_engines if call.roster.untrusted else services.engines
         own = target.provider.engine
-        engine = (engines.peek(running) or await engines.open(running)) if own is None else Timed(own)
+        engine = (engines.peek(running) or await engines.open(running)) if own is None else own
         if (share := target.share) is not None:
             share.queued.add(self)
         try:
@@ -150,7 +143,7 @@ class Connector:
             translation = call.translate(target)
             ask = self._ask(target, access.claim, translation.request, last_resort)
             deadlines = call.deadlines(target)
-            entry = services.gate.enter(running, ask, min(left, deadlines.for_queue(call.live)))
+            entry = services.gate.enter(ask, min(left, deadlines.for_queue(call.live)))
             grant = await (entry if left == math.inf else self._in_time(entry))
             if translation.request.quirks["runs_tools"] and call.operation == "chat":
                 self._claim_agent(grant)
@@ -177,7 +170,7 @@ class Connector:
                 target.share.use()
             if self._deferred or self._last_failure is not None:
                 self._announce(target, last_resort)
-            await exchange.open(engine)
+            await exchange.open(engine, self._watch)
         except BaseException:
             self._give_up(exchange)
             raise
@@ -196,10 +189,8 @@ class Connector:
 
     async def _in_time(self, entry: Awaitable[Grant]) -> Grant:
         """A queue keeps to the call's deadline by itself, but a shared state that hangs does not."""
-        watchdog = self.runtime.watchdog()
-        watchdog.deadline = self._deadline + 0.05
-        with contextlib.suppress(Expired), watchdog:
-            return await entry
+        with contextlib.suppress(Expired):
+            return await within(self._deadline + 0.05, entry)
         raise out_of_time(self._call)
 
     def _ask(self, target: Target, claim: Claim, request: Request, last_resort: bool) -> Ask:
@@ -244,10 +235,3 @@ class Connector:
                 why,
             )
         self._last_failure = None
-
-
-async def _finish_callback(result: Any) -> None:
-    try:
-        await result
-    except Exception:
-        log.exception("on_attempt raised")

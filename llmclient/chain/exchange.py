@@ -10,7 +10,9 @@ from typing import Any
 from llmclient.chain import estimates
 from llmclient.chain.call import Call
 from llmclient.chain.lease import Lease
+from llmclient.chain.watch import Watch
 from llmclient.core import codec
+from llmclient.core.callbacks import call_in_caller
 from llmclient.core.errors import (
     ClientClosedError,
     InvalidResponseError,
@@ -18,7 +20,7 @@ from llmclient.core.errors import (
     ProviderError,
     ProviderTimeoutError,
 )
-from llmclient.core.http import Authorizer, Headers, HttpRequest
+from llmclient.core.http import Authorizer, Engine, Headers, HttpReply, HttpRequest, header_text
 from llmclient.core.prices import Bill
 from llmclient.core.response import Attempt, Outcome, Response
 from llmclient.core.runtime import Expired, Runtime, within
@@ -33,7 +35,7 @@ from llmclient.targets.keys import ask_for_key
 from llmclient.targets.target import Target
 from llmclient.translate.quirks import DEFAULTS
 from llmclient.translate.request import Request
-from llmclient.transport.timed import TimedEngine, TimedReply
+from llmclient.transport.deadline import read_timer
 from llmclient.wire.lines import MAX_FRAME, too_large
 
 _ERROR_BYTES = 1024 * 1024
@@ -41,6 +43,7 @@ _ERROR_SECONDS = 2.0  # For an error's body. Its status is enough to go on.
 _TAIL_SECONDS = 0.1  # For the end of a body after its closing event, so that the connection can be reused.
 _MESSAGE_LENGTH = 2000
 _WAITS = ("no content within {:g} s", "no more content for {:g} s", "no whole answer within {:g} s")
+_UNWATCHED = contextlib.nullcontext()
 _NO_DRAFT = Draft(Request([], False, DEFAULTS, ""))  # Until a reply comes. Nothing is ever added to it.
 
 
@@ -62,7 +65,7 @@ class Exchange:
         self.started = False  # Content has come.
         self.over = False  # The answer is whole, or `failure` is set.
         self.at_end = False  # Of the body.
-        self._reply: TimedReply | None = None
+        self._reply: HttpReply | None = None
         self._request: HttpRequest | None = None
         self._own_fault = self._released = False
         self._held_bytes = 0
@@ -80,22 +83,26 @@ class Exchange:
         self._call_deadline = call_deadline
         self._runtime, self._now = runtime, runtime.now
         self._began = self._now()
+        self._timer = read_timer(runtime)
         target.in_flight.add(self)
 
-    async def open(self, engine: TimedEngine) -> None:
+    async def open(self, engine: Engine, watch: Watch | None) -> None:
         """Send the request, and read up to the first content."""
-        deadline, key = self._deadline(self._began), self._access.key
+        key, timer = self._access.key, self._timer
+        timer.deadline = self._deadline(self._began)
         try:
             if isinstance(key, Authorizer):
-                await within(self._runtime, deadline, key.authorize(request := self._prepare(None, deadline)))
+                await within(timer.deadline, key.authorize(request := self._prepare(None)))
                 self._secrets += secrets_in(request.headers)
             else:
                 if callable(key):
-                    key = await ask_for_key(key, self._runtime, deadline, self._access.paid_by == "tenant")
-                request = self._prepare(key, deadline)
-            reply = self._reply = await engine.send(request)
+                    key = await ask_for_key(key, self._restart_clock, self._access.paid_by == "tenant")
+                request = self._prepare(key)
+            # Trace headers are added after a signature, which an instrumentor would break by changing them.
+            with timer, _UNWATCHED if watch is None else watch.sending(self.target, request.headers):
+                reply = self._reply = await engine.send(request)
         except Expired:
-            return self._fail(self._timeout(deadline))
+            return self._fail(self._timeout(timer.deadline))
         except ProviderError as error:
             return self._fail(error)
         if seconds := hints.spent_for(reply.headers):
@@ -115,13 +122,14 @@ class Exchange:
 
     async def read(self) -> None:
         """Read and decode until there is content, an event or an end."""
-        reply, draft = self._reply, self.draft
+        reply, draft, timer = self._reply, self.draft, self._timer
         assert reply is not None
         began = now = self._now()
-        deadline = self._deadline(began)
+        deadline = timer.deadline = self._deadline(began)
         try:
             while now < deadline:  # Bytes that never stop coming give the timer no turn.
-                chunk = await reply.read(deadline)
+                with timer:
+                    chunk = await reply.read()
                 try:
                     self._decoder.feed(chunk)
                 except ProviderError as error:
@@ -153,10 +161,10 @@ class Exchange:
     async def passes(self, accept: Callable[[Response[Any]], Any], response: Response[Any]) -> bool:
         """Run the caller's test of a whole answer. It may call this provider, so the slot goes first."""
         self._release(self._record("answered", None))
-        if not inspect.isawaitable(verdict := accept(response)):
+        if not inspect.isawaitable(verdict := await call_in_caller(accept, response)):
             return bool(verdict)
         try:
-            return bool(await within(self._runtime, self._call_deadline, verdict))
+            return bool(await within(self._call_deadline, verdict))
         except Expired:
             self._fail(out_of_time(self._call))
         return False
@@ -167,6 +175,12 @@ class Exchange:
         if not self._released:
             self._release(attempt)
         return attempt
+
+    def _restart_clock(self) -> float:
+        """Give the deadline from now. A blocking caller may have been too busy to run the key function."""
+        self._began = self._now()
+        self._timer.deadline = self._deadline(self._began)
+        return self._timer.deadline
 
     def _deadline(self, now: float) -> float:
         """For a wait that begins now. `min` would cost several times as much, for every token."""
@@ -203,6 +217,7 @@ class Exchange:
 
     def _release(self, attempt: Attempt) -> None:
         self._released = True
+        self._timer.close()
         if self._reply is not None:  # First, so that whoever is let in next finds the connection idle.
             self._reply.close()
         self.target.in_flight.discard(self)
@@ -232,9 +247,9 @@ class Exchange:
 
     def request_id(self) -> str | None:
         found = (self._reply and hints.request_id(self._reply.headers)) or self.draft.request_id
-        return found and scrub(found, self._secrets)
+        return found and header_text(found, self._secrets)
 
-    def _prepare(self, key: str | None, deadline: float) -> HttpRequest:
+    def _prepare(self, key: str | None) -> HttpRequest:
         headers = self._call.headers(self.target, self._access, key)
         if key:
             self._secrets += (key,)
@@ -248,19 +263,16 @@ class Exchange:
             sent.body,
             self._connect_timeout,
             self._runtime,
-            deadline,
+            self._timer.deadline,
         )
-        self._request.repeatable = not self.request.quirks["runs_tools"]
         return self._request
 
     async def _read_rest(self, seconds: float) -> bytes:
         reply, body = self._reply, bytearray()
         assert reply is not None
-        deadline = min(self._now() + seconds, self._deadline(self._now()))
-        with contextlib.suppress(Expired, ProviderError):
-            while (
-                len(body) < _ERROR_BYTES and self._now() < deadline and (chunk := await reply.read(deadline))
-            ):
+        deadline = self._timer.deadline = min(self._now() + seconds, self._deadline(self._now()))
+        with contextlib.suppress(Expired, ProviderError), self._timer:
+            while len(body) < _ERROR_BYTES and self._now() < deadline and (chunk := await reply.read()):
                 body += chunk
         return bytes(body)
 

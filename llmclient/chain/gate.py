@@ -7,9 +7,9 @@ import msgspec
 
 from llmclient.chain.plan import LONGEST_WAIT
 from llmclient.core import errors
-from llmclient.core.runtime import Expired, Runtime, current
-from llmclient.core.waiter import Waiter
+from llmclient.core.runtime import Expired, current
 from llmclient.state.interface import NANOS, Claim, Grant, Quote, Refusal, Result, State
+from llmclient.state.waiting import Waiter
 
 _LIMIT_NAMES = {
     "concurrency": "its concurrency limit is reached",
@@ -49,21 +49,20 @@ class Gate:
         self._max_connections = max_connections
         self._lines = state.lines
 
-    async def enter(self, runtime: Runtime, ask: Ask, patience: float) -> Grant:
+    async def enter(self, ask: Ask, patience: float) -> Grant:
         """Queue for at most `patience` seconds. Raises `Deferred`, or why it cannot be sent."""
         claim, lines, verdict = ask.claim, self._lines, None
         # Nobody jumps a queue.
         if not lines.open or not (claim.line in lines.open or (claim.line, claim.tenant) in lines.open):
             try:
-                taking = self._take(ask)
-                verdict = await (runtime.hand_over(taking, self._undo) if lines.remote else taking)
+                verdict = await self._take(ask)
             finally:
                 if lines.open and not isinstance(
                     verdict, Grant
                 ):  # Someone may wait for the connection it held.
                     lines.wake(claim.line)
         if verdict is None or (isinstance(verdict, Refusal) and _queues(ask, verdict, patience)):
-            verdict = await runtime.hand_over(self._queue(ask, patience, verdict), self._undo)
+            verdict = await self._queue(ask, patience, verdict)
         if isinstance(verdict, Grant):
             return verdict
         raise _objection(ask, verdict, patience)
@@ -74,10 +73,6 @@ class Gate:
             self._lines.wake(grant.claim.line)
             if grant.claim.tenant is not None:
                 self._lines.wake((None, grant.claim.tenant))
-
-    def _undo(self, verdict: Grant | Refusal) -> None:
-        if isinstance(verdict, Grant):
-            self.leave(verdict, Result("neutral", 0))
 
     def _take(self, ask: Ask) -> Awaitable[Grant | Refusal]:
         if ask.claim.tenant is None:
@@ -97,7 +92,7 @@ class Gate:
     async def _queue(self, ask: Ask, patience: float, verdict: Grant | Refusal | None) -> Grant | Refusal:
         runtime = current()
         claim, lines, deadline = ask.claim, self._lines, runtime.now() + patience
-        waiter = Waiter(runtime, deadline)
+        waiter = Waiter(deadline)
 
         async def early() -> Grant | None:
             return taken if isinstance(taken := await self._take(ask), Grant) else None

@@ -1,7 +1,9 @@
 """The plan of one call: who is next, how long to wait, and the record of attempts. It does no I/O."""
 
+import itertools
 import math
 import random
+from collections.abc import Iterator
 
 import msgspec
 
@@ -90,11 +92,22 @@ def _after(seconds: float) -> float:
     return max(0, seconds) * random.uniform(1, 1.1) + 0.005
 
 
-def _backoff(round_number: int) -> float:
+def _backoff(retry: int) -> float:
+    """The wait before a target's nth retry."""
+    return next(itertools.islice(_backoffs(), retry - 1, None))
+
+
+def _backoffs() -> Iterator[float]:
+    """Waits that start at 0.25-0.5 s, and double up to 4-8 s.
+
+    tenacity counts the attempts and works out each wait. The plan does no I/O, so `sleep` only notes it.
+    """
     import tenacity
 
-    state = tenacity.RetryCallState(None, None, (), {})  # type: ignore[arg-type]
-    state.attempt_number = round_number
-    # From 0.25-0.5 s, doubling to 4-8 s.
+    waits: list[float] = []
     strategy = tenacity.wait_exponential(0.25, max=4) + tenacity.wait_random_exponential(0.25, max=4)
-    return float(strategy(state))
+    for attempt in tenacity.Retrying(wait=strategy, sleep=waits.append, retry=tenacity.retry_always):
+        with attempt:
+            pass
+        if waits:
+            yield float(waits.pop())

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Iterator
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import force_setattr, replace
 
@@ -27,11 +27,14 @@ from llmclient.core.http import Headers
 from llmclient.core.messages import ChatMessage
 from llmclient.core.output import Mismatch, Output
 from llmclient.core.response import NO_USAGE, Note, Response
-from llmclient.core.stoppable import Stoppable
 from llmclient.targets.gateway import read_session
 from llmclient.targets.target import Target
 from llmclient.translate.refusals import lasting
 
+if TYPE_CHECKING:
+    import anyio
+
+_UNWINDING_SECONDS = 1.0  # A caller's own function may be slow to notice that it is cancelled.
 _NOTHING = Response(
     ChatMessage("assistant", ""), "", "", 0.0, "other", None, NO_USAGE, (), (), None, Headers({}), None
 )
@@ -45,14 +48,14 @@ class Run:
     _so_far: Response[Any] = _NOTHING  # What the caller holds from attempts that are closed.
     _restart: LlmError | None = None  # Owed to the caller before the next content.
     _said = _thought = ""  # The text that this attempt continues, and the reasoning that came with it.
-    _opening: Stoppable | None = None  # A stream's wait for its first content.
+    _opening: "anyio.CancelScope | None" = None  # A stream's wait for its first content.
+    _opening_ended: runtime.ThreadSafeEvent | None = None  # For the task that has cancelled that wait.
     failure: LlmError | None = None  # A copy of what ended a stream: the error itself would keep this alive.
 
     def __init__(self, services: Services, call: Call, targets: list[Target] | None = None) -> None:
         self.response: Response[Any] | None = None
         self.ready = NO_EVENTS  # For the caller of a live call.
         self.closed = self._advancing = False
-        self.caller: runtime.Runtime | None = None  # Set before the first step, unless a loop takes them.
         self._connector: Connector | None = None
         self._exchange: Exchange | None = None
         self._watch: Watch | None = None
@@ -73,9 +76,8 @@ class Run:
                 exchange = self._exchange
                 if exchange is None:
                     opening = self._reconnect() if self._connector else self._connect()
-                    is_stoppable = self.call.live and self.caller is None
                     exchange = self._exchange = await (
-                        self._unless_closed(opening) if is_stoppable else opening
+                        self._unless_closed(opening) if self.call.live else opening
                     )
                 elif not exchange.over:
                     await exchange.read()
@@ -116,14 +118,18 @@ class Run:
     async def aclose(self) -> None:
         if self._opening is not None:  # The reader holds the attempt, and will close the rest.
             self.closed = True
-            await self._opening.stop()
-        elif self.close() and self._connector is not None:
-            await self._connector.runtime.sleep(0)  # The loop closes the socket on its next turn.
+            if self._opening_ended is None:
+                self._opening_ended = runtime.ThreadSafeEvent()
+                self._opening.cancel()
+                with runtime.cancel_scope(runtime.current().now() + _UNWINDING_SECONDS):
+                    await self._opening_ended.wait()
+        elif self.close():
+            await runtime.sleep(0)  # The loop closes the socket on its next turn.
 
     def abandon(self) -> None:
         """As `close`, from the garbage collector, which may interrupt any code in any thread."""
         if self._exchange is not None and self._connector is not None:
-            runtime.call_later_on(self._connector.runtime, self.close)
+            self._connector.runtime.call_soon(self.close)
 
     def partial(self, withheld: Withheld | None = None) -> Response[Any]:
         """The response so far, less the events that the caller has not yet taken."""
@@ -131,20 +137,24 @@ class Run:
             return self.response or self._so_far
         return self._build(self._exchange, withheld, whole=False)
 
-    def _connect(self) -> Awaitable[Exchange]:
+    async def _connect(self) -> Exchange:
         services, call = self._services, self.call
         if services.observer is not None:
             self._watch = services.observer(call)
-        targets, running = self._targets or call.roster.order(), self.caller or runtime.current()
-        self._connector = Connector(services, call, targets, self._watch, running)
-        return self._connector.connect()
+        targets = self._targets or call.roster.order()
+        await call.check_setup(targets)
+        self._connector = Connector(services, call, targets, self._watch, runtime.current())
+        return await self._connector.connect()
 
     async def _unless_closed(self, opening: Awaitable[Exchange]) -> Exchange | None:
-        self._opening = Stoppable(runtime.current())
         try:
-            return await self._opening.wait(opening)
+            with runtime.cancel_scope() as self._opening:
+                return await opening
+            return None
         finally:
             self._opening = None
+            if self._opening_ended is not None:
+                self._opening_ended.set()
 
     async def _reconnect(self) -> Exchange:
         assert self._connector is not None

@@ -1,10 +1,10 @@
 """Keeping a credential fresh, when the library that fetches it blocks."""
 
-import contextlib
 import copy
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from llmclient.core import runtime
@@ -24,16 +24,9 @@ class _Held(NamedTuple):
     expires_at: float
 
 
-class _Fetch:
-    """One fetch, and the callers that wait for it."""
-
-    result: Any = None
-    error: LlmError | None = None
-    done = False
-
-    def __init__(self) -> None:
-        self.began = time.time()
-        self.wakers: set[Callable[[], None]] = set()
+class _Fetch(NamedTuple):
+    began: float
+    outcome: Future[Any]  # The value, or the `LlmError`, which each waiter must copy before raising it.
 
 
 class Renewed(Generic[T]):
@@ -59,59 +52,39 @@ class Renewed(Generic[T]):
             if self._held is not held:  # Another thread has just renewed it.
                 value = self._held.value
                 return value
-            if fetch is None or (not fetch.done and now - fetch.began > _STUCK):
-                fetch = _Fetch()
+            if fetch is None or (not fetch.outcome.done() and now - fetch.began > _STUCK):
+                fetch = _Fetch(now, Future())
                 # Not the loop's pool, which a closing loop waits for.
                 threading.Thread(target=self._run, args=(fetch,), name="llmclient-token", daemon=True).start()
                 self._current = fetch
         if now < held.expires_at:
             return value
-        await self._wait(fetch)
-        if fetch.error is not None:
+        outcome: T | LlmError = await runtime.wait_for(fetch.outcome)
+        if isinstance(outcome, LlmError):
             with self._lock:
                 self._forget(fetch)
-            raise copy.copy(fetch.error)  # Each call writes its own facts on its error.
-        value = fetch.result
-        return value
-
-    async def _wait(self, fetch: _Fetch) -> None:
-        import anyio
-
-        running, event = runtime.current(), anyio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # Its loop has ended.
-                running.call_soon(event.set)
-
-        with self._lock:
-            if fetch.done:
-                return
-            fetch.wakers.add(wake)
-        try:
-            await event.wait()
-        finally:
-            fetch.wakers.discard(wake)
+            raise copy.copy(outcome)  # Each call writes its own facts on its error.
+        return outcome
 
     def _run(self, fetch: _Fetch) -> None:
+        outcome: T | LlmError
         try:
-            fetch.result, seconds = self._fetch()
+            outcome, seconds = self._fetch()
         except LlmError as error:
-            fetch.error = error
+            outcome = error
         with self._lock:
             now = time.time()
-            if fetch.error is None:
+            if not isinstance(outcome, LlmError):
                 usable = seconds - _MARGIN
                 renew_in = min(max(seconds - _EARLY, _PAUSE), usable)
-                self._held = _Held(fetch.result, now + renew_in, now + usable)
+                self._held = _Held(outcome, now + renew_in, now + usable)
             elif now < self._held.expires_at:
                 self._held = self._held._replace(renew_at=min(now + _PAUSE, self._held.expires_at))
             # Looking for credentials can outlast every caller's timeout. That none exist is kept until
             # someone has been told, or the backup would serve for ever.
-            if not isinstance(fetch.error, ConfigurationError) or now < self._held.expires_at:
+            if not isinstance(outcome, ConfigurationError) or now < self._held.expires_at:
                 self._forget(fetch)
-            fetch.done = True
-        for wake in fetch.wakers.copy():
-            wake()
+        fetch.outcome.set_result(outcome)
 
     def _forget(self, fetch: _Fetch) -> None:
         if self._current is fetch:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from llmclient.core import codec
 from llmclient.core.runtime import Runtime
 from llmclient.core.secrets import mask_url, scrub
 
@@ -22,11 +23,10 @@ class HttpRequest(msgspec.Struct):
     headers: dict[str, str]
     body: bytes
     connect_timeout: float
-    runtime: Runtime  # This and the next are for the chain and the default engine.
-    deadline: float
+    runtime: Runtime  # The event loop that the call runs on.
+    deadline: float  # When the chain will cancel `send`, by `runtime.now()`.
     connected: bool = False
     queued: bool = False  # It had to wait for the engine's other requests.
-    repeatable: bool = True  # It may be sent again if a reused connection drops before any reply.
 
     def __repr__(self) -> str:
         return f"HttpRequest({self.method} {mask_url(self.url)})"
@@ -46,7 +46,10 @@ class HttpReply(Protocol):
 
 
 class Engine(Protocol):
-    """Carries requests. It and its replies raise only `LlmError`, with no library exception attached."""
+    """Carries requests. It and its replies raise only `LlmError`, with no library exception attached.
+
+    It never sends a request twice, and keeps only `connect_timeout`: the chain cancels any longer wait.
+    """
 
     async def send(self, request: HttpRequest) -> HttpReply:
         """Send a request, and give its reply once the headers have come."""
@@ -73,7 +76,7 @@ class Headers(Mapping[str, str]):
         self._secrets = secrets
 
     def __getitem__(self, name: str) -> str:
-        return scrub(self._raw[name.lower()], self._secrets)
+        return header_text(self._raw[name.lower()], self._secrets)
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys(name.lower() for name in self._raw))
@@ -86,6 +89,11 @@ class Headers(Mapping[str, str]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Headers, (dict(self),)
+
+
+def header_text(value: str, secrets: tuple[str, ...]) -> str:
+    """A reply's header, fit to show. aiohttp gives a byte that is not UTF-8 as a lone surrogate."""
+    return scrub(value if value.isascii() else codec.mend(value), secrets)
 
 
 def clean_headers(headers: object) -> dict[str, str]:

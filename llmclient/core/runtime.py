@@ -1,252 +1,162 @@
-"""The little that differs between asyncio, trio and a thread that blocks."""
+"""What the package needs from an event loop beyond anyio.
+
+anyio has the clocks, cancel scopes, events and task groups. It has no task that outlives the block that
+started it, and no event that another thread may set, so those two are here.
+
+Importing the package must not import anyio. So the functions here import it when they are called, and the
+modules that load with the client reach it through them.
+"""
 
 import asyncio
 import contextlib
 import contextvars
 import math
-import sys
+import os
 import threading
-import time
-import weakref
-from collections.abc import Awaitable, Callable, Coroutine
-from types import TracebackType
-from typing import Any, Protocol, TypeAlias, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from llmclient.core.timer import Timer
+if TYPE_CHECKING:
+    import anyio
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
 
+_tasks: set["asyncio.Task[object]"] = set()  # asyncio holds tasks only weakly.
+_loads: dict[Hashable, Future[Any]] = {}
+
+if hasattr(os, "register_at_fork"):  # A load that is under way has no thread to finish it in the child.
+    os.register_at_fork(after_in_child=_loads.clear)
+
 
 class Expired(Exception):
-    """A watchdog's deadline passed."""
+    """One of our deadlines passed. It is not `TimeoutError`, which the user's own code may raise."""
 
 
-class Watchdog(Protocol):
-    """`with watchdog:` raises `Expired` at `deadline`. Set the deadline before each entry."""
+class Runtime:
+    """A handle on the running event loop, which still works from another thread or after the loop's end."""
 
-    deadline: float
+    __slots__ = ("_token", "is_asyncio", "loop", "now")
 
-    def __enter__(self) -> None: ...
+    def __init__(self) -> None:
+        import anyio
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None: ...
-
-
-class LoopWatchdog(Watchdog, Protocol):
-    def hasten(self) -> None:
-        """Bring the deadline of a block that has been entered forward to now."""
-
-
-class Runtime(Protocol):
-    """What runs a call: an event loop, or a thread that blocks and has a loop behind it."""
-
-    loop: Any  # Identifies it.
-    is_asyncio: bool
-    blocks: bool  # The call cannot suspend, so it must `hand_over` whatever would.
-    now: Callable[[], float]
-
-    def watchdog(self) -> Watchdog: ...
-
-    def hand_over(self, work: Awaitable[T], undo: Callable[[T], object] | None = None) -> Awaitable[T]:
-        """Have the loop await `work`. `undo` is given a result that came too late to be returned."""
-
-    async def sleep(self, seconds: float) -> None: ...
+        self._token = anyio.lowlevel.current_token()
+        self.is_asyncio = isinstance(self._token.native_token, asyncio.AbstractEventLoop)
+        self.loop: Any = self._token.native_token
+        # This is anyio's clock, without the search for the running loop that it makes at each reading.
+        self.now: Callable[[], float] = self.loop.time if self.is_asyncio else _trio_clock()
 
     def call_soon(self, function: Callable[[], object]) -> None:
-        """Run a function on the loop, from any thread. Raises RuntimeError if the loop has ended."""
+        """Run a function on the loop, from any thread. If the loop has ended, it runs here instead."""
+        try:
+            self._token.try_run_sync_soon(function)
+        except RuntimeError:
+            with contextlib.suppress(RuntimeError):  # It may need the loop.
+                function()
 
-    def spawn(self, work: Work) -> None:
-        """Start a short task that no caller's cancellation reaches. It must not raise."""
+    def start_task(self, work: Work, on_done: Callable[[], object] = bool) -> Callable[[], object]:
+        """Start a task outside every task group and cancel scope, and return the function that cancels it.
 
-
-class LoopRuntime(Runtime, Protocol):
-    """A running event loop."""
-
-    def watchdog(self) -> LoopWatchdog: ...
-
-    def start(self, work: Work, ended: Callable[[], object]) -> Callable[[], object]:
-        """Start a task outside every cancel scope, and give the function that cancels it.
-
-        It must not raise. `ended` is called when it is over, however that came about.
+        Call this on the loop. `work` must not raise. `on_done` is called however the task ends.
         """
+        if self.is_asyncio:
+            task: asyncio.Task[object] = self.loop.create_task(work())
+            _tasks.add(task)
+            task.add_done_callback(_tasks.discard)
+            # A task that is cancelled before it starts runs no code, so a `finally` would not do.
+            task.add_done_callback(lambda _: on_done())
+            return task.cancel
 
-
-class _Latest(threading.local):
-    """Weak, so that an ended loop can go. While its timer is set, the loop keeps its runtime alive."""
-
-    runtime: Callable[[], "_Asyncio | None"] = staticmethod(lambda: None)
-
-
-_latest = _Latest()
-
-
-def current() -> LoopRuntime:
-    trio = sys.modules.get("trio")
-    # Another thread may be half way through importing it.
-    if trio is not None and getattr(getattr(trio, "lowlevel", None), "in_trio_task", bool)():
-        return _Trio(trio)
-    return current_asyncio()
-
-
-def current_asyncio() -> "_Asyncio":
-    loop = asyncio.get_running_loop()
-    running = _latest.runtime()
-    if running is None or running.loop is not loop:
-        running = _Asyncio(loop)
-        _latest.runtime = weakref.ref(running)
-    return running
-
-
-async def within(
-    running: Runtime, deadline: float, work: Awaitable[T], undo: Callable[[T], object] | None = None
-) -> T:
-    """Hand over `work`, and raise `Expired` at the deadline."""
-    watchdog = running.watchdog()
-    watchdog.deadline = deadline
-    with watchdog:
-        return await running.hand_over(work, undo)
-
-
-def call_later_on(runtime: Runtime, function: Callable[[], object]) -> None:
-    """Run a function on its loop or, if that has ended, here."""
-    try:
-        runtime.call_soon(function)
-    except RuntimeError:
-        with contextlib.suppress(RuntimeError):
-            function()
-
-
-_spawned: set["asyncio.Task[object]"] = set()  # asyncio holds tasks only weakly.
-
-
-class _Loop:
-    """A runtime whose calls are tasks of its own loop."""
-
-    blocks = False
-
-    def hand_over(self, work: Awaitable[T], undo: Callable[[T], object] | None = None) -> Awaitable[T]:
-        return work
-
-
-class _Asyncio(_Loop):
-    is_asyncio = True
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
-        own_clock = type(loop).time is not asyncio.BaseEventLoop.time or "time" in vars(loop)
-        self.now: Callable[[], float] = loop.time if own_clock else time.monotonic
-        self.timer = Timer(loop, self.now, self)
-
-    def watchdog(self) -> LoopWatchdog:
-        return _AsyncioWatchdog(self.timer)
-
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
-    def call_soon(self, function: Callable[[], object]) -> None:
-        self.loop.call_soon_threadsafe(function)
-
-    def spawn(self, work: Work) -> None:
-        if not self.loop.is_closed():
-            task = self.loop.create_task(work())
-            _spawned.add(task)
-            task.add_done_callback(_spawned.discard)
-
-    def start(self, work: Work, ended: Callable[[], object]) -> Callable[[], object]:
-        task = self.loop.create_task(work())
-        _spawned.add(task)
-        task.add_done_callback(_spawned.discard)
-        task.add_done_callback(lambda _: ended())  # A task that is cancelled before it starts runs no code.
-        return task.cancel
-
-
-class _AsyncioWatchdog:
-    __slots__ = ("_cancelling", "_task", "_timer", "deadline")
-
-    def __init__(self, timer: Timer) -> None:
-        self.deadline = math.inf
-        self._timer = timer
-
-    def __enter__(self) -> None:
-        timer = self._timer
-        task: Any = asyncio.current_task(timer.loop)
-        self._task, self._cancelling = task, task.cancelling()
-        timer.waiting.add(self)
-        if self.deadline < timer.set_for:
-            timer.set(self.deadline)
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        task, self._task = self._task, None
-        if self in self._timer.waiting:
-            self._timer.waiting.remove(self)
-        # The timer took it out. If someone else cancelled the task too, their cancellation goes on.
-        elif task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
-            raise Expired
-
-    def hasten(self) -> None:
-        # By the timer: a task that cancelled itself could leave the block before it felt that.
-        self.deadline = self._timer.loop.time()
-        self._timer.set(self.deadline)
-
-    def expire(self, now: float) -> None:
-        self._task.cancel()
-
-
-class _Trio(_Loop):
-    is_asyncio = False
-
-    def __init__(self, trio: Any) -> None:
-        self._trio = trio
-        self.loop = trio.lowlevel.current_trio_token()
-        self.now: Callable[[], float] = trio.lowlevel.current_clock().current_time
-
-    def watchdog(self) -> LoopWatchdog:
-        return _TrioWatchdog(self._trio)
-
-    async def sleep(self, seconds: float) -> None:
-        await self._trio.sleep(seconds)
-
-    def call_soon(self, function: Callable[[], object]) -> None:
-        self.loop.run_sync_soon(function)  # RunFinishedError is a RuntimeError.
-
-    def spawn(self, work: Work) -> None:
-        with contextlib.suppress(RuntimeError):  # The run is ending.
-            self._trio.lowlevel.spawn_system_task(work)
-
-    def start(self, work: Work, ended: Callable[[], object]) -> Callable[[], object]:
-        scope = self._trio.CancelScope()
+        import trio
 
         async def run() -> None:
             try:
                 with scope:
                     await work()
             finally:
-                ended()
+                on_done()
 
-        self._trio.lowlevel.spawn_system_task(run, context=contextvars.copy_context())
-        cancel: Callable[[], object] = scope.cancel
-        return cancel
+        scope = cancel_scope()
+        trio.lowlevel.spawn_system_task(run, context=contextvars.copy_context())
+        return scope.cancel
 
 
-class _TrioWatchdog:
-    def __init__(self, trio: Any) -> None:
-        self.deadline = math.inf
-        self._trio = trio
+def current() -> Runtime:
+    """Return a handle on the running loop. Raises `RuntimeError` if there is none."""
+    return Runtime()
 
-    def __enter__(self) -> None:
-        self._scope = self._trio.CancelScope(deadline=self.deadline)
-        self._scope.__enter__()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        # The scope says "handled" of a block that raised nothing, too.
-        if self._scope.__exit__(kind, error, trace) and self._scope.cancelled_caught:
-            raise Expired
+def _trio_clock() -> Callable[[], float]:
+    import trio
 
-    def hasten(self) -> None:
-        self._scope.cancel()
+    return trio.lowlevel.current_clock().current_time
+
+
+def cancel_scope(deadline: float = math.inf) -> "anyio.CancelScope":
+    import anyio
+
+    return anyio.CancelScope(deadline=deadline)
+
+
+async def sleep(seconds: float) -> None:
+    import anyio
+
+    await anyio.sleep(seconds)
+
+
+async def within(deadline: float, work: Awaitable[T]) -> T:
+    """Return the result of `work`, or cancel it and raise `Expired` at the deadline."""
+    with cancel_scope(deadline):
+        return await work
+    raise Expired
+
+
+class ThreadSafeEvent:
+    """An event that any thread may set, for a task of the loop on which it was made."""
+
+    def __init__(self) -> None:
+        self.runtime = current()
+        self.clear()
+
+    def set(self) -> None:
+        self.runtime.call_soon(lambda: self._event.set())
+
+    def clear(self) -> None:
+        import anyio
+
+        self._event = anyio.Event()
+
+    async def wait(self) -> None:
+        await self._event.wait()
+
+
+async def wait_for(future: Future[T]) -> T:
+    """Return the result that another thread gives a future. Cancelling the wait leaves the future alone."""
+    if not future.done():
+        done = ThreadSafeEvent()
+        future.add_done_callback(lambda _: done.set())
+        await done.wait()
+    return future.result()
+
+
+async def load_once(function: Callable[..., T], *arguments: Hashable) -> T:
+    """Return the result of a slow function, such as an import, without stalling the loop.
+
+    It runs in a thread, once in a process for these arguments. After an error, the next call tries again.
+    """
+
+    def load() -> None:
+        try:
+            mine.set_result(function(*arguments))
+        except Exception as error:
+            _loads.pop(key, None)
+            mine.set_exception(error)
+
+    key = (function, *arguments)
+    mine: Future[T] = Future()
+    future: Future[T] = _loads.setdefault(key, mine)
+    if future is mine:
+        threading.Thread(target=load, name="llmclient-load", daemon=True).start()
+    return await wait_for(future)

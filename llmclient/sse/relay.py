@@ -1,13 +1,11 @@
 """Reading a stream in a task of its own, so that a wait for it can end while the read goes on."""
 
-import asyncio
 import logging
-from collections.abc import Callable
 
 import anyio
 
 from llmclient.core.errors import LlmError
-from llmclient.core.runtime import Expired, LoopRuntime
+from llmclient.core.runtime import Runtime
 from llmclient.sse.frames import HEARTBEAT, Source, error_frame, frame
 
 log = logging.getLogger("llmclient")
@@ -23,28 +21,21 @@ class Relay:
     _stopped = False
     _concluded = False  # The last frame has been written.
 
-    def __init__(self, source: Source, runtime: LoopRuntime) -> None:
+    def __init__(self, source: Source, runtime: Runtime) -> None:
         self.runtime = runtime
         self._source = source
         self._frames: list[str] = []
         self._size = 0
-        self._watchdog = runtime.watchdog()
-        # One is made for each token, and anyio's costs several times as much as asyncio's own.
-        self._new_event: Callable[[], asyncio.Event | anyio.Event] = (
-            asyncio.Event if runtime.is_asyncio else anyio.Event
-        )
-        self._news, self._room, self._end = self._new_event(), self._new_event(), self._new_event()
-        self._cancel = runtime.start(self._read, self._ended)
+        self._news, self._room, self._end = anyio.Event(), anyio.Event(), anyio.Event()
+        self._cancel = runtime.start_task(self._read, self._ended)
 
     async def take(self, patience: float) -> str:
         """All the frames so far, a heartbeat if none comes in time, or "" at the end."""
         if not (self._frames or self.over):
-            self._news = self._new_event()
-            self._watchdog.deadline = self.runtime.now() + patience
-            try:
-                with self._watchdog:
-                    await self._news.wait()
-            except Expired:
+            self._news = anyio.Event()
+            with anyio.move_on_after(patience) as scope:
+                await self._news.wait()
+            if scope.cancelled_caught:
                 return HEARTBEAT
         taken = "".join(self._frames)
         self._frames.clear()
@@ -76,7 +67,7 @@ class Relay:
                         return
                     self._size += len(text)
                     if self._size >= _READ_AHEAD:
-                        self._room = self._new_event()
+                        self._room = anyio.Event()
                         await self._room.wait()
         except cancelled:
             await source.aclose()

@@ -83,4 +83,4 @@ class SseStream:
 
     def __del__(self) -> None:
         if (relay := self._relay) is not None and not relay.over:
-            runtime.call_later_on(relay.runtime, relay.stop)
+            relay.runtime.call_soon(relay.stop)

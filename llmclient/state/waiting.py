@@ -2,14 +2,41 @@
 
 import contextlib
 import itertools
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from typing import TypeVar
 
-from llmclient.core.waiter import Waiter
+from llmclient.core import runtime
 
 T = TypeVar("T")
+
+
+class Waiter:
+    """A task in a line, which any thread can wake. A wake-up before the wait is not lost."""
+
+    woken = False  # It has been woken and has not yet run.
+    batch = 1  # How many were woken with it.
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._event = runtime.ThreadSafeEvent()
+
+    def wake(self, batch: int = 1) -> None:
+        self.woken, self.batch = True, batch
+        self._event.set()
+
+    async def wait(self, at_most: float | None = None) -> None:
+        """Return when woken or after `at_most` seconds. Raises `Expired` at the deadline."""
+        until = math.inf if at_most is None else self._event.runtime.now() + at_most
+        with runtime.cancel_scope(min(until, self._deadline)):
+            await self._event.wait()
+            self._event.clear()
+            self.woken = False
+            return
+        if self._deadline <= until:
+            raise runtime.Expired
 
 
 class Lines:

@@ -5,28 +5,28 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, Unpack, overload
 
 from llmclient.calls.health import Health, Operation
 from llmclient.calls.lookup import EmbedOptions, ListOptions
 from llmclient.chain.options import Options
-from llmclient.chain.run import Run
 from llmclient.client import LlmClient
 from llmclient.core.policies import Timeouts
 from llmclient.core.prompt import Prompt
 from llmclient.core.response import Check, Preview, Response
 from llmclient.core.results import Embeddings, ModelInfo
-from llmclient.stream import Stream
-from llmclient.sync.bridge import Bridge
-from llmclient.sync.bulk import SyncBulk
-from llmclient.sync.caller import Caller, LoopCaller
-from llmclient.sync.stream import SyncStream
+from llmclient.state.memory import MemoryState
+from llmclient.sync.iterators import SyncBulk, SyncStream
+from llmclient.sync.portal import Portal
 from llmclient.targets.pool import Providers
 from llmclient.targets.tenant import Tenant
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+# By process id, so that the clients that shared a state before a fork still share one after it.
+_forked_states: weakref.WeakKeyDictionary[MemoryState, dict[int, MemoryState]] = weakref.WeakKeyDictionary()
 
 
 def _arguments_of(
@@ -41,19 +41,19 @@ class _Local(NamedTuple):
 
     client: LlmClient
     lock: threading.Lock
-    bridges: list[Bridge]  # One, or none while the client is closed.
+    portals: list[Portal]  # One, or none while the client is closed.
 
 
 class SyncLlmClient:
     """`LlmClient` with the same arguments and calls, blocking.
 
-    It is safe from many threads, after a fork and inside a notebook's running loop. `generate` and
-    `generate_stream` run in the caller's thread, and whatever needs an event loop on one background thread.
+    It is safe from many threads, after a fork and inside a notebook's running loop. The calls run on one
+    background thread, and their plain callbacks in the thread that made the call.
     """
 
     @_arguments_of(LlmClient.__init__)
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self._make = functools.partial(LlmClient, *arguments, **keywords)
+        self._arguments, self._keywords = arguments, keywords
         self._by_process: dict[int, _Local] = {}
         self._local()
 
@@ -81,13 +81,7 @@ class SyncLlmClient:
     def generate(self, prompt: Prompt, *, output: object, **options: Unpack[Options]) -> Response[Any]: ...
     def generate(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Response[Any]:
         """Get a whole answer, or raise an `LlmError`."""
-        client, bridge = self._open()
-        run = client._run(prompt, output, options, False)
-        () = _caller(run, bridge).take(run.advance)
-        if run.caller is not None:
-            bridge.idle_callers.append(run.caller)
-        assert run.response is not None
-        return run.response
+        return self._run(lambda client: client.generate(prompt, output=output, **options))
 
     @overload
     def generate_stream(
@@ -105,10 +99,19 @@ class SyncLlmClient:
         self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> SyncStream[Any]:
         """Get an answer as events. Nothing is sent until the stream is entered or iterated."""
-        client, bridge = self._open()
-        run = client._run(prompt, output, options, True)
-        return SyncStream(Stream(run), _caller(run, bridge), self)
+        client, portal = self._open()
+        return SyncStream(client.generate_stream(prompt, output=output, **options), portal, self)
 
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = 8,
+        progress: bool = False,
+        output: None = None,
+        **options: Unpack[Options],
+    ) -> SyncBulk[None]: ...
     @overload
     def generate_many(
         self,
@@ -126,7 +129,7 @@ class SyncLlmClient:
         *,
         concurrency: int = 8,
         progress: bool = False,
-        output: object = None,
+        output: object,
         **options: Unpack[Options],
     ) -> SyncBulk[Any]: ...
     def generate_many(
@@ -139,11 +142,11 @@ class SyncLlmClient:
         **options: Unpack[Options],
     ) -> SyncBulk[Any]:
         """Answer many prompts, giving each result as it finishes."""
-        client, bridge = self._open()
+        client, portal = self._open()
         start = functools.partial(
             client.generate_many, concurrency=concurrency, progress=progress, output=output, **options
         )
-        return SyncBulk(start, prompts, concurrency, bridge, self)
+        return SyncBulk(start, prompts, concurrency, portal, self)
 
     def embed(
         self, texts: str | Iterable[str], dimensions: int | None = None, **options: Unpack[EmbedOptions]
@@ -174,13 +177,18 @@ class SyncLlmClient:
         """What the breaker knows of each provider, for one kind of call."""
         return self._local().client.health(tenant=tenant, operation=operation)
 
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """The options that every call starts from."""
+        return self._local().client.defaults
+
     def override(self, providers: Providers) -> contextlib.AbstractContextManager[None]:
         """For tests: inside the block, every call uses this chain."""
         return self._local().client.override(providers)
 
     def close(self) -> None:
         """End the calls in flight, the connections and the thread. A later call starts afresh."""
-        _stop(self._local().bridges)
+        _stop(self._local().portals)
 
     def __enter__(self) -> Self:
         return self
@@ -189,36 +197,33 @@ class SyncLlmClient:
         self.close()
 
     def _run(self, call: Callable[[LlmClient], Awaitable[T]]) -> T:
-        client, bridge = self._open()
-        return bridge.run(call(client))
+        client, portal = self._open()
+        return portal.call(functools.partial(call, client))
 
-    def _open(self) -> tuple[LlmClient, Bridge]:
-        client, lock, bridges = self._local()
-        if not (latest := bridges[:1]):
+    def _open(self) -> tuple[LlmClient, Portal]:
+        client, lock, portals = self._local()
+        if not (latest := portals[:1]):
             with lock:
-                latest = bridges[:1] or [Bridge(client)]
-                bridges[:] = latest
+                latest = portals[:1] or [Portal(client)]
+                portals[:] = latest
         return client, latest[0]
+
+    def _make(self) -> LlmClient:
+        keywords = self._keywords
+        if self._by_process and type(state := keywords.get("state")) is MemoryState:
+            # This is a forked child. Its copy has the slots of the parent's calls, which never come free.
+            own = _forked_states.setdefault(state, {}).setdefault(os.getpid(), MemoryState())
+            keywords = keywords | {"state": own}
+        return LlmClient(*self._arguments, **keywords)
 
     def _local(self) -> _Local:
         local = self._by_process.get(os.getpid())
         if local is None:
             local = self._by_process.setdefault(os.getpid(), _Local(self._make(), threading.Lock(), []))
-            weakref.finalize(self, _stop, local.bridges)  # Also at exit, so that shared state is settled.
+            weakref.finalize(self, _stop, local.portals)  # Also at exit, so that shared state is settled.
         return local
 
 
-def _caller(run: Run, bridge: Bridge) -> Caller:
-    if "hedge_after" in run.call.policy:  # One thread cannot block on two sockets.
-        return LoopCaller(bridge)
-    try:
-        caller: Caller = bridge.idle_callers.pop()
-    except IndexError:
-        caller = Caller(bridge)
-    run.caller = caller
-    return caller
-
-
-def _stop(bridges: list[Bridge]) -> None:
+def _stop(portals: list[Portal]) -> None:
     with contextlib.suppress(IndexError):
-        bridges.pop().stop()
+        portals.pop().close()

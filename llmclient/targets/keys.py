@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable
 from typing import TypeAlias
 
+from llmclient.core.callbacks import call_in_caller
 from llmclient.core.errors import AuthenticationError, ConfigurationError, LlmError, ProviderError
 from llmclient.core.http import Authorizer, is_header_value
-from llmclient.core.runtime import Expired, Runtime, within
+from llmclient.core.runtime import Expired, within
 from llmclient.core.secrets import Key
 from llmclient.providers.base import BearerToken, Provider
 
@@ -56,12 +57,16 @@ def account_headers(provider: Provider) -> dict[str, str]:
     }
 
 
-async def ask_for_key(
-    function: Callable[[], object], running: Runtime, deadline: float, for_tenant: bool
-) -> str:
+async def ask_for_key(function: Callable[[], object], deadline: Callable[[], float], for_tenant: bool) -> str:
+    """Return the key that the user's function gives, or raise an `LlmError`.
+
+    No timeout can stop a plain function. So `deadline` is asked only once that has returned, and bounds the
+    wait for an awaitable result, which then raises `Expired`.
+    """
     try:
-        key = function()
-        key = await within(running, deadline, key) if inspect.isawaitable(key) else key
+        key = await call_in_caller(function)
+        until = deadline()
+        key = await within(until, key) if inspect.isawaitable(key) else key
     except Exception as error:
         # As any other error, the failure of one tenant's key could rest the provider for all.
         spreads = isinstance(error, ProviderError) and not isinstance(error, AuthenticationError)

@@ -1,9 +1,11 @@
 """A span for each call, a child span for each attempt, and metrics for each attempt that was sent."""
 
 import time
+from contextlib import AbstractContextManager
 from typing import Any
 
-from opentelemetry import metrics, trace
+from opentelemetry import metrics, propagate, trace
+from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, StatusCode
 
 from llmclient.chain.call import Call
@@ -47,8 +49,17 @@ class _Watch:
         self._call = call
         self._target = target = call.roster.targets[0]  # Until another is asked.
         self._began = time.monotonic()
+        self._sent: dict[Target, trace.Span] = {}  # The spans of the attempts in flight.
         known = attributes.of_target(call, target) | attributes.of_request(call, target)
         self._span = instruments.tracer.start_span(self._name(), kind=SpanKind.CLIENT, attributes=known)
+
+    def sending(self, target: Target, headers: dict[str, str]) -> AbstractContextManager[object]:
+        span = self._sent[target] = self._start_attempt(target, None)
+        if not self._call.roster.untrusted and "traceparent" not in headers:
+            # The context has only the span, so that the application's baggage does not go to a vendor.
+            propagate.inject(headers, trace.set_span_in_context(span, Context()))
+        # An HTTP instrumentor's span becomes a child of the current one.
+        return trace.use_span(span, record_exception=False, set_status_on_exception=False)
 
     def attempt(self, target: Target, attempt: Attempt) -> None:
         instruments = self._instruments
@@ -64,7 +75,8 @@ class _Watch:
             ):
                 if count is not None:
                     instruments.tokens.record(count, labels | {"gen_ai.token.type": kind})
-        if not self._span.is_recording():
+        span = self._sent.pop(target, None)
+        if span is None and not self._span.is_recording():
             return
         # Its usage has names of ours, so that a sum of `gen_ai.usage` over all spans counts a call once.
         known = labels | attributes.of_usage(attempt.usage, "llmclient.usage")
@@ -73,12 +85,9 @@ class _Watch:
             if (value := getattr(attempt.error, field, None)) is not None:
                 known[name] = value
         now = time.time_ns()
-        span = instruments.tracer.start_span(
-            f"attempt {attempt.model}",
-            trace.set_span_in_context(self._span),
-            attributes=known,
-            start_time=now - int(attempt.latency_ms * 1e6),
-        )
+        if span is None:  # It ended before anything was sent.
+            span = self._start_attempt(target, now - int(attempt.latency_ms * 1e6))
+        span.set_attributes(known)
         if attempt.outcome == "failed":
             span.set_status(StatusCode.ERROR)  # With no text, in which a provider may quote the prompt.
         span.end(now)
@@ -111,6 +120,14 @@ class _Watch:
                 except (TypeError, RecursionError):
                     log.debug("a prompt that is not JSON was left out of its span")
         span.end()
+
+    def _start_attempt(self, target: Target, start_time: int | None) -> trace.Span:
+        return self._instruments.tracer.start_span(
+            f"attempt {target.provider.model}",
+            trace.set_span_in_context(self._span),
+            attributes=attributes.of_target(self._call, target),
+            start_time=start_time,
+        )
 
     def _name(self) -> str:
         return f"{self._call.operation} {self._target.provider.model}"

@@ -26,7 +26,7 @@ class ScriptedEngine:
         self.requests.append(asked := read_request(request))
         # The entry after a delay is taken only then, so a call that times out leaves it to the next one.
         while is_delay(entry := await self._next(asked)):
-            await runtime.current().sleep(entry)  # type: ignore[arg-type]
+            await runtime.sleep(entry)  # type: ignore[arg-type]
         wants_list = (asked.output_schema or {}).get("type") == "array"
         return _Reply(_with_ending(steps_of(entry, wants_list), asked))
 
@@ -70,15 +70,15 @@ class _Reply:
         self._steps = steps[::-1]  # The next is last.
 
     async def read(self) -> bytes:
-        sleep = runtime.current().sleep
-        await sleep(0)  # As on a socket, other tasks run between two reads, and a cancellation gets in.
+        # As on a socket, other tasks run between two reads, and a cancellation gets in.
+        await runtime.sleep(0)
         while self._steps:
             step = self._steps.pop()
             if isinstance(step, LlmError):
                 raise step
             if not isinstance(step, int | float):
                 return write_frame(step)
-            await sleep(step)
+            await runtime.sleep(step)
         return b""
 
     def close(self) -> None:

@@ -1,13 +1,14 @@
-"""What both engines do for their network: proxies from the environment, and keepalive."""
+"""What both engines do for their network: the environment's proxies and authorities, and keepalive."""
 
 import contextlib
 import ipaddress
 import os
 import socket
-from typing import Any
+import ssl
 from urllib.parse import urlsplit
 
 from llmclient.core.errors import ConfigurationError
+from llmclient.core.runtime import load_once
 
 # Probe after a minute of silence: NATs drop idle connections while a model thinks.
 _KEEPALIVE_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
@@ -19,11 +20,33 @@ IDLE_SECONDS = 30  # How long an unused connection is kept.
 _NO_BRACKETS = str.maketrans("", "", "[]")
 
 
-def keep_alive(stream: Any) -> None:
-    """Turn on TCP keepalive for an asyncio transport or an httpcore stream, unless it has closed."""
-    with contextlib.suppress(OSError, AttributeError):
+def keep_alive(connection: socket.socket) -> None:
+    """Turn on TCP keepalive, unless the socket has closed."""
+    with contextlib.suppress(OSError):
         for option in _KEEPALIVE_OPTIONS:
-            stream.get_extra_info("socket").setsockopt(*option)
+            connection.setsockopt(*option)
+
+
+async def tls_context() -> ssl.SSLContext:
+    """Trusts `SSL_CERT_FILE` and `SSL_CERT_DIR` if set, and otherwise the system's and certifi's roots.
+
+    Raises `ConfigurationError` if those variables name nothing usable.
+    """
+    file, folder = os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None
+    return await load_once(_load_authorities, file, folder)
+
+
+def _load_authorities(file: str | None, folder: str | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=file, capath=folder)
+    except OSError as error:
+        raise ConfigurationError(f"cannot load SSL_CERT_FILE or SSL_CERT_DIR: {error}") from None
+    if not (file or folder):
+        import certifi
+
+        context.load_verify_locations(certifi.where())
+    context.set_alpn_protocols(["http/1.1"])
+    return context
 
 
 def proxy_for(scheme: str, host: str) -> str | None:

@@ -6,27 +6,26 @@ import socket
 import ssl
 
 from llmclient.core.errors import ForbiddenHostError, ProviderError, ProviderTimeoutError, UnavailableError
-from llmclient.wire.http import BrokenHttp
 
 
 def connect_timeout(seconds: float) -> ProviderError:
     return ProviderTimeoutError(f"no connection within {seconds:g} s", code="connect_timeout", retryable=True)
 
 
-def connection_failure(error: BaseException, connected: bool) -> ProviderError:
+def connection_failure(error: BaseException, connected: bool, reason: str | None = None) -> ProviderError:
     if isinstance(error, ForbiddenHostError):
         return ForbiddenHostError(error.message, code=error.code)  # aiohttp gives all who wait the same one.
     what = "the connection broke" if connected else "cannot connect"
-    return UnavailableError(f"{what}: {root_cause(error)}", code="connection")
+    return UnavailableError(f"{what}: {reason or root_cause(error)}", code="connection")
 
 
 def root_cause(error: BaseException) -> str:
     """Why a connection or a download failed, in words that are safe to show."""
-    if isinstance(error, BrokenHttp):
-        return str(error)
     # Only the system's own words are used, since a library's can quote the request or the reply.
     cause: BaseException | None = error
     reason = type(error).__name__
+    if reason == "ServerDisconnectedError":
+        reason = "the server closed it"
     for _ in range(8):
         if type(cause).__name__.endswith("ProxyError") and (status := re.match(r"\d{3}\b", str(cause))):
             return f"the proxy refused the tunnel with HTTP {status[0]}"

@@ -2,15 +2,16 @@
 
 import contextlib
 import socket
-import threading
 from collections.abc import Collection, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
 from weakref import WeakValueDictionary
 
 from llmclient.core.errors import ConfigurationError, ForbiddenHostError
+from llmclient.core.http import HttpRequest
 
 _LOOKUPS_PER_HOST = 4
+_ENGINE_HEADERS = ("host", "content-length", "content-type", "accept", "accept-encoding", "user-agent")
 _GLOBAL_V6 = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
 # Not public, though `is_global` says so on some Python versions. The last is Azure's host service.
@@ -37,7 +38,6 @@ class Guard:
         is_list = isinstance(allowed, Collection) and not isinstance(allowed, str)
         if not is_list or not all(isinstance(entry, str) and "://" not in entry for entry in allowed):
             raise ConfigurationError("allow_private_hosts must be a list of hosts, addresses or networks")
-        self._limiters: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
         self._hosts = {entry.strip().lower() for entry in allowed}
         self._networks = []
         for entry in self._hosts:
@@ -55,19 +55,36 @@ class Guard:
         message = f"{host} is not a public address; allow_private_hosts= names exceptions"
         raise ForbiddenHostError(message, code="private_address")
 
+
+class Resolver:
+    """Looks up host names for one event loop.
+
+    It does not use the loop's few shared threads. One tenant's silent name server could hold them all, and
+    they take no more work once the main thread has returned.
+    """
+
+    def __init__(self, guard: Guard | None) -> None:
+        self._guard = guard
+        self._limiters: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
     async def resolve(self, host: str, port: int) -> Sequence[tuple[socket.AddressFamily, str]]:
-        """The host's addresses, all of them checked. Connect to one of these, not to the name."""
+        """The host's addresses, all checked by the guard. Connect to one of these, not to the name."""
         import anyio.to_thread
 
-        # Not on the loop's few shared threads, all of which one tenant's silent name server could hold.
-        key = threading.get_ident(), host
-        limiter = self._limiters.setdefault(key, anyio.CapacityLimiter(_LOOKUPS_PER_HOST))
+        limiter = self._limiters.setdefault(host, anyio.CapacityLimiter(_LOOKUPS_PER_HOST))
         found = await anyio.to_thread.run_sync(
             lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM),
             abandon_on_cancel=True,
             limiter=limiter,
         )
         addresses = [(family, str(address[0])) for family, _, _, _, address in found]
-        for _, address in addresses:
-            self.check(host, port, address)
+        if self._guard is not None:
+            for _, address in addresses:
+                self._guard.check(host, port, address)
         return addresses
+
+
+def may_reach_tenant(header: str, request: HttpRequest) -> bool:
+    """Whether a header may go to a tenant's endpoint. An instrumentor's trace ids and baggage may not."""
+    name = header.lower()
+    return name in _ENGINE_HEADERS or any(name == given.lower() for given in request.headers)

@@ -10,7 +10,7 @@ from zlib import crc32
 from llmclient.core import codec
 from llmclient.core.errors import InvalidResponseError
 from llmclient.wire.framing import Frame
-from llmclient.wire.lines import MAX_FRAME, too_large
+from llmclient.wire.lines import MAX_FRAME, checked, too_large
 
 FAILURE = b"!"  # Starts the name of a frame that reports an exception or an error.
 
@@ -70,7 +70,7 @@ class EventStream:
             if (headers := chunk[start + _PRELUDE.size : payload_at]) != self._headers:
                 self._name, self._error = _describe(_read_headers(headers))
                 self._headers = headers
-            yield self._name, self._error or chunk[payload_at:end]
+            yield self._name, self._error or checked(chunk[payload_at:end])
             start += needed
         held += chunk[start:]
         self._needed = needed

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 
 import msgspec
 
-from llmclient.wire.lines import MAX_FRAME, Lines, too_large
+from llmclient.wire.lines import MAX_FRAME, Lines, checked, too_large
 
 Frame: TypeAlias = tuple[bytes, bytes]
 _BARE_ERROR = re.compile(rb'\{\s*"(error"|(type|object)"\s*:\s*"error")')
@@ -24,7 +24,7 @@ class WholeBody(msgspec.Struct):
 
     def feed(self, chunk: bytes) -> list[Frame]:
         if not chunk:
-            return [(b"", b"".join(self._chunks))]
+            return [(b"", checked(b"".join(self._chunks)))]
         self._size += len(chunk)
         if self._size > MAX_FRAME:
             raise too_large()
@@ -79,7 +79,7 @@ class ServerSentEvents:
                 continue
             if (data := self._data) is not None:
                 if self._more is not None:
-                    data, self._more = b"".join((data, self._more)), None
+                    data, self._more = checked(b"".join((data, self._more))), None
                 if data and not data.isspace():
                     frames.append((self._name, data))
                 self._data = None

@@ -3,11 +3,26 @@
 from llmclient.core.errors import InvalidResponseError
 
 MAX_FRAME = 64 * 1024 * 1024
+_MAX_NODES = 2_000_000  # Objects, arrays and strings.
+_MAX_ITEMS = 8_000_000  # More than the numbers in 64 MB of embeddings.
 _LF, _CR = b"\n\r"
 
 
 def too_large() -> InvalidResponseError:
     return InvalidResponseError("the reply has a frame or body over 64 MB", code="too_large", retryable=False)
+
+
+def checked(frame: bytes) -> bytes:
+    """Return a frame, unless it has so many JSON values that decoding it could exhaust the memory.
+
+    Decoded, `{},` takes thirty times its size. The count is an estimate, made without parsing.
+    """
+    if len(frame) > _MAX_NODES:
+        nodes = frame.count(b"{") + frame.count(b"[") + frame.count(b'"') // 2
+        if nodes > _MAX_NODES or frame.count(b",") > _MAX_ITEMS:
+            message = "the reply has a frame or body with millions of JSON values"
+            raise InvalidResponseError(message, code="too_large", retryable=False)
+    return frame
 
 
 class Lines:
@@ -22,7 +37,7 @@ class Lines:
     def feed(self, chunk: bytes) -> list[bytes]:
         """The lines that this chunk completes. An empty chunk is the end: it gives the rest and a blank."""
         if not chunk:
-            return [bytes(self._held), b""]
+            return [checked(bytes(self._held)), b""]
         lines = chunk.splitlines()
         if self._unfinished or chunk[-1] != _LF or len(chunk) > MAX_FRAME:
             self._carry(chunk, lines)
@@ -41,3 +56,5 @@ class Lines:
         held += tail
         if len(held) > MAX_FRAME or max(map(len, lines), default=0) > MAX_FRAME:
             raise too_large()
+        for line in lines[:1]:  # Engines give small chunks, so only a line that spans several can be long.
+            checked(line)

@@ -161,16 +161,11 @@ async def test_an_endless_line_is_cut_off(serve, wire, stream, survive):
     await until(lambda: not server.open_connections)
 
 
-@pytest.mark.parametrize("when", ["while idle", "at the next request"])
-async def test_a_stale_connection_costs_no_attempt(serve, wire, engine, stream, when):
-    server = serve(wire.answer("One."))
+async def test_a_stale_connection_costs_no_attempt(serve, wire, engine, stream):
+    server = serve(wire.answer("One."), wire.answer("Two."))
     async with make_client(wire.provider(server), engine=engine, retries=0) as client:
         await ask(client, stream=stream)
-        if when == "while idle":
-            server.script(wire.answer("Two."))
-            server.drop_connections()
-        else:
-            server.script(Reply(status=None, end="close"), wire.answer("Two."))
+        server.drop_connections()
         response = await ask(client, stream=stream)
     assert (response.content, len(response.attempts), server.connections) == ("Two.", 1, 2)
 

@@ -14,7 +14,7 @@ _THREADS = ThreadPoolExecutor(100)
 
 
 def make_client(providers, *, engine=None, **options):
-    """The engine "blocking" is the default one, read by the caller's thread."""
+    """The engine "blocking" is the default one, behind the blocking client."""
     if engine == "blocking":
         return _Client(SyncLlmClient(providers, engine="aiohttp", **options))
     return LlmClient(providers, engine=engine, **options)

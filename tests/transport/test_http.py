@@ -1,6 +1,7 @@
 """Every engine treats a connection in the same way."""
 
 import asyncio
+import contextlib
 import gc
 import gzip
 import itertools
@@ -56,22 +57,25 @@ async def test_no_cookie_or_netrc_entry_is_sent(serve, carrier, tmp_path, monkey
 
 
 @pytest.mark.parametrize("end", ["close", "reset"])
-async def test_a_dead_reused_connection_is_tried_again_unseen(serve, carrier, stream, end):
+async def test_a_reused_connection_that_drops_is_an_attempt_that_the_chain_retries(
+    serve, carrier, stream, end
+):
     server = serve(CHAT.answer("One."), Reply(status=None, end=end), CHAT.answer("Two."))
-    async with make_client(CHAT.provider(server), retries=0, **carrier()) as client:
+    async with make_client(CHAT.provider(server), retries=1, **carrier()) as client:
         await client.generate("Hi")
         response = await ask(client, stream=stream)
-    assert (response.content, len(response.attempts)) == ("Two.", 1)
+    assert (response.content, [one.outcome for one in response.attempts]) == ("Two.", ["failed", "answered"])
     assert [request.connection for request in server.requests] == [1, 1, 2]
 
 
-async def test_it_is_tried_again_only_once_and_a_new_connection_never(serve, carrier):
+@pytest.mark.parametrize("call", [lambda c: c.generate("Hi"), lambda c: c.list_models()], ids=["POST", "GET"])
+async def test_no_request_is_sent_again_unseen(serve, carrier, call):
     server = serve(CHAT.answer("One."), DROP)
     async with make_client(CHAT.provider(server), retries=0, **carrier()) as client:
         await client.generate("Hi")
-        for requests in (3, 4):
+        for requests in (2, 3):
             with pytest.raises(UnavailableError):
-                await client.generate("Hi")
+                await call(client)
             assert len(server.requests) == requests
 
 
@@ -111,6 +115,23 @@ async def test_what_follows_the_closing_event_does_not_matter(serve, carrier, en
     async with make_client(CHAT.provider(server), **carrier()) as client:
         assert (await ask(client, stream=True)).content == "Yes."
         await until(lambda: server.open_connections == 0)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+async def test_a_reader_that_was_away_gets_what_came_before_the_break(serve, carrier, is_whole):
+    go_on = threading.Event()
+    rest = CHAT.frames("kettle") if is_whole else [CHAT.delta("kettle")]
+    server = serve(CHAT.stream([CHAT.delta("The "), go_on, *rest], end="close"))
+    async with (
+        make_client(CHAT.provider(server), **carrier()) as client,
+        client.generate_stream("Hi") as stream,
+    ):
+        go_on.set()
+        await until(lambda: server.open_connections == 0)
+        await asyncio.sleep(0.02)
+        with contextlib.nullcontext() if is_whole else pytest.raises(StreamInterruptedError):
+            [event async for event in stream]
+        assert stream.partial.content == "The kettle"
 
 
 async def test_a_compressed_reply_and_a_large_request(serve, carrier, stream):

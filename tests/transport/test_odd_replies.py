@@ -11,13 +11,13 @@ import socket
 import pytest
 
 from llmclient import InvalidResponseError, OpenAIChat, ProviderError, SyncLlmClient, UnavailableError
-from llmclient.transport.blocking import TOKEN_SIZE
 from tests.support.formats import CHAT
 from tests.support.server import Reply
 from tests.support.threaded import make_client
 
 BODY = json.dumps(CHAT.whole("Yes.")).encode()
 OK = b"HTTP/1.1 200 OK\r\n"
+LAST_READ = 4096
 GZIP = b"content-encoding: gzip\r\n"
 
 
@@ -145,9 +145,9 @@ async def test_a_reply_that_nobody_asked_for_goes_to_no_call(engine, apart, secu
 
 async def test_a_stray_reply_is_seen_where_a_read_ends_with_the_real_one(engine, tls, trusted):
     stray = sized(json.dumps(CHAT.whole("Someone else's.")).encode())
-    body = BODY.ljust(TOKEN_SIZE + 10)
+    body = BODY.ljust(LAST_READ + 10)
     whole = sized(body)
-    first = [whole[:-TOKEN_SIZE], whole[-TOKEN_SIZE:] + stray]
+    first = [whole[:-LAST_READ], whole[-LAST_READ:] + stray]
     async with talking_to([first, sized(BODY)], engine, tls=tls) as (client, _):
         assert [(await client.generate("Hi")).content for _ in range(2)] == ["Yes."] * 2
 
