@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from redis.asyncio import Redis
 
 from llmclient import Budget, Limits, LlmClient, MemoryState, OpenAIChat, RedisState, Tenant
-from llmclient.state.interface import Charge, Claim, Grant, Meter, Purse, Quote, Result
+from llmclient.state.interface import AttemptResult, AttemptScope, Charge, Meter, Permit, Quote, TenantBudget
 
 from . import workloads
 from .child import Child
@@ -110,15 +110,17 @@ async def ceiling(url: str, options: argparse.Namespace) -> str:
     """With no HTTP in the way, one process can play enough workers to keep the server busy."""
     prefix = new_prefix()
     states = [RedisState(url, prefix=prefix, timeout=10) for _ in range(8)]
-    quote, result = Quote(100, 0, 0, 100, 100), Result("healthy", 57, charge=Charge(57))
+    quote, result = Quote(100, 0, 0, 100, 100), AttemptResult("healthy", 57, charge=Charge(57))
 
     async def call(number: int) -> None:
         state, tenant = states[number % len(states)], TENANTS[number % len(TENANTS)].id
         meters = (Meter("key", LIMITS), Meter(f"tenant.{tenant}", LIMITS, own=True))
-        claim = Claim("", "endpoint", "key", None, meters, "key", tenant, Purse(tenant, "day", 10**12, None))
-        grant = await state.take(claim, 200, quote, False)
-        assert isinstance(grant, Grant), grant
-        state.settle(grant, result)
+        scope = AttemptScope(
+            "", "endpoint", "key", None, meters, "key", tenant, TenantBudget(tenant, "day", 10**12, None)
+        )
+        permit = await state.take(scope, 200, quote, False)
+        assert isinstance(permit, Permit), permit
+        state.settle(permit, result)
 
     async with Redis.from_url(url) as admin:
         best = min([await sample(call, options.calls, 256, admin) for _ in range(options.rounds)])

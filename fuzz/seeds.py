@@ -5,7 +5,7 @@ import json
 
 from llmclient import ChatMessage, Media, Reasoning, Text, ToolCall, ToolResult, dump_messages
 from llmclient.core.messages import Replay
-from llmclient.wire.event_stream import EventStream
+from llmclient.framing import EventStream
 from tests.conversation.scripted import PNG, Call, Think, write
 from tests.support.converse import BEDROCK, exception
 from tests.support.formats import ANTHROPIC, CHAT, FORMATS, GEMINI, RESPONSES, named, sse

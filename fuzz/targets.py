@@ -6,6 +6,8 @@ import contextlib
 import functools
 import pickle
 
+from llmclient.wire.http import BrokenHttp, Inflater, Replies, is_packed
+
 from fuzz import seeds
 from llmclient import (
     ChatMessage,
@@ -18,9 +20,7 @@ from llmclient import (
     load_messages,
     to_openai,
 )
-from llmclient.wire.event_stream import FAILURE, EventStream
-from llmclient.wire.framing import JsonLines, ServerSentEvents, WholeBody
-from llmclient.wire.http import BrokenHttp, Inflater, Replies, is_packed
+from llmclient.framing import FAILURE, EventStream, JsonLines, ServerSentEvents, WholeBody
 from tests.conversation.scripted import tide
 from tests.support.calls import ask
 from tests.support.canned import canned

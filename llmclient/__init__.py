@@ -3,10 +3,28 @@
 from typing import TYPE_CHECKING
 
 from llmclient.calls.health import Health
+from llmclient.calls.options import Options
 from llmclient.catalog import provider
-from llmclient.chain.options import Options
 from llmclient.client import LlmClient
-from llmclient.core.errors import (
+from llmclient.core.events import (
+    CustomEvent,
+    DoneEvent,
+    Event,
+    PartialEvent,
+    ReasoningEvent,
+    RestartEvent,
+    TextEvent,
+    ToolCallEvent,
+)
+from llmclient.core.http import Engine, HttpReply, HttpRequest
+from llmclient.core.messages import ChatMessage, Media, Part, Reasoning, Text, ToolCall, ToolResult
+from llmclient.core.policies import Breaker, Budget, Limits, Timeouts
+from llmclient.core.prices import Price
+from llmclient.core.prompt import Prompt, format_history_as_prompt, to_messages, to_openai
+from llmclient.core.response import Attempt, Check, Note, Preview, Response, Usage
+from llmclient.core.storage import dump_messages, load_messages
+from llmclient.core.tools import Tool, tool
+from llmclient.errors import (
     AllProvidersFailedError,
     AuthenticationError,
     BadRequestError,
@@ -30,25 +48,6 @@ from llmclient.core.errors import (
     UnknownTenantError,
     UnsupportedError,
 )
-from llmclient.core.events import (
-    CustomEvent,
-    DoneEvent,
-    Event,
-    PartialEvent,
-    ReasoningEvent,
-    RestartEvent,
-    TextEvent,
-    ToolCallEvent,
-)
-from llmclient.core.http import Engine, HttpReply, HttpRequest
-from llmclient.core.messages import ChatMessage, Media, Part, Reasoning, Text, ToolCall, ToolResult
-from llmclient.core.policies import Breaker, Budget, Limits, Timeouts
-from llmclient.core.prices import Price
-from llmclient.core.prompt import Prompt, format_history_as_prompt, to_messages, to_openai
-from llmclient.core.response import Attempt, Check, Note, Preview, Response, Usage
-from llmclient.core.storage import dump_messages, load_messages
-from llmclient.core.tools import Tool, tool
-from llmclient.core.version import VERSION
 from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.gemini import Gemini
 from llmclient.formats.ollama import Ollama
@@ -60,11 +59,12 @@ from llmclient.providers.vendors import Vendor
 from llmclient.state.memory import MemoryState
 from llmclient.stream import Stream
 from llmclient.targets.pool import Pool
-from llmclient.targets.tenant import Tenant
 from llmclient.telemetry import Telemetry
+from llmclient.tenants.tenant import Tenant
 from llmclient.translate.quirks import Quirks
 from llmclient.translate.request import Request
 from llmclient.translate.system import merge_system_messages, split_system_and_conversation
+from llmclient.version import VERSION
 
 __version__ = VERSION
 __all__ = [
@@ -193,11 +193,11 @@ if TYPE_CHECKING:
     )
     from llmclient.calls.bulk import Bulk, BulkResult
     from llmclient.clouds.bedrock import Bedrock
-    from llmclient.core.results import Embeddings, ModelInfo
+    from llmclient.core.response import Embeddings, ModelInfo
     from llmclient.sse import to_sse
     from llmclient.state.redis import RedisState as RedisState  # Not in `*`: it needs its extra.
     from llmclient.sync import SyncLlmClient, SyncStream
-    from llmclient.targets.directory import TenantDirectory
+    from llmclient.tenants.directory import TenantDirectory
 else:
     _LAZY = {
         "assistant.assistant": "Assistant",

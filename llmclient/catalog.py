@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from llmclient.core.errors import ConfigurationError
 from llmclient.core.settings import suggestion
+from llmclient.errors import ConfigurationError
 from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.gemini import Gemini
 from llmclient.formats.ollama import Ollama

@@ -9,32 +9,31 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from llmclient.calls.health import Health, Operation, health_of
 from llmclient.calls.lookup import EMBED_OPTIONS, LIST_OPTIONS, EmbedOptions, Errand, ListOptions
+from llmclient.calls.options import OPTIONS, Options
 from llmclient.calls.preview import preview
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Services
 from llmclient.chain.gate import Gate
-from llmclient.chain.options import OPTIONS, Options
 from llmclient.chain.run import Run
-from llmclient.core.errors import ConfigurationError, InvalidRequestError
 from llmclient.core.policies import Breaker, Timeouts, is_count
 from llmclient.core.prices import Prices, read_prices
 from llmclient.core.prompt import Prompt, read_prompt
 from llmclient.core.response import Attempt, Check, Preview, Response
 from llmclient.core.settings import read_options
+from llmclient.errors import ConfigurationError, InvalidRequestError
 from llmclient.state.interface import State
 from llmclient.state.memory import MemoryState
 from llmclient.stream import Stream
-from llmclient.targets.deadlines import Deadlines
+from llmclient.targets.chains import ChainSelector
 from llmclient.targets.pool import Providers
-from llmclient.targets.rosters import Rosters
-from llmclient.targets.target import Setup
-from llmclient.targets.tenant import Tenant
+from llmclient.targets.target import Deadlines, Setup
 from llmclient.telemetry import Telemetry, observer
+from llmclient.tenants.tenant import Tenant
 from llmclient.transport.engines import engines, guarded_engines
 
 if TYPE_CHECKING:
     from llmclient.calls.bulk import Bulk, Prompts
-    from llmclient.core.results import Embeddings, ModelInfo
+    from llmclient.core.response import Embeddings, ModelInfo
 
 T = TypeVar("T")
 _BREAKER = Breaker()
@@ -107,7 +106,7 @@ class LlmClient:
             observer(telemetry),
         )
         deadlines = Deadlines().under(timeout).under(self._defaults.get("timeout"))
-        self._rosters = Rosters(
+        self._rosters = ChainSelector(
             providers, Setup(self._defaults, deadlines, breaker, read_prices(prices or {}))
         )
 

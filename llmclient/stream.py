@@ -6,9 +6,9 @@ from typing import Generic, Protocol, Self, TypeVar
 
 from llmclient.chain.run import NO_EVENTS, Run
 from llmclient.chain.withheld import Tally
-from llmclient.core.errors import LlmError, ProviderError, StreamInterruptedError
 from llmclient.core.events import Event, TextEvent
 from llmclient.core.response import Response
+from llmclient.errors import LlmError, ProviderError, StreamInterruptedError
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from llmclient.chain.options import OPTIONS
+from llmclient.calls.options import OPTIONS
 from llmclient.config.schema import DefaultsTable
 
 _TABLE = re.compile(r"(?<=<!-- `python docs/generate.py` writes this table. -->\n\n)(\|.*\n)+")

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from llmclient import codec
 from llmclient.assistant.values import ToolContext, ToolError
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
 from llmclient.core.messages import ToolCall
 from llmclient.core.output import Mismatch, Output, read_output
 from llmclient.core.tools import Tool
+from llmclient.errors import InvalidRequestError
 
 
 def bind(tool: Tool, call: ToolCall, context: ToolContext[Any]) -> Callable[[], Any]:

@@ -11,10 +11,10 @@ from llmclient.assistant.steps import Steps
 from llmclient.assistant.stream import ReplyStream
 from llmclient.assistant.values import Reply
 from llmclient.client import LlmClient
-from llmclient.core.errors import ConfigurationError, InvalidRequestError
 from llmclient.core.prompt import Prompt, read_prompt
 from llmclient.core.settings import read_options
 from llmclient.core.tools import ToolLike
+from llmclient.errors import ConfigurationError, InvalidRequestError
 
 T = TypeVar("T")
 _INHERITED = ("tenant", "accept", "tool_choice")  # The client's defaults that a reply acts on itself.

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from llmclient import runtime
 from llmclient.assistant.arguments import bind
 from llmclient.assistant.pausing import result_of
 from llmclient.assistant.running import Batch, crash, failure
 from llmclient.assistant.values import Decision, ToolContext, ToolError, ToolProgressEvent
-from llmclient.core import runtime
-from llmclient.core.errors import InvalidRequestError
 from llmclient.core.messages import ToolCall, ToolResult
 from llmclient.core.settings import suggestion
 from llmclient.core.tools import Tool
+from llmclient.errors import InvalidRequestError
 
 
 class Calls:

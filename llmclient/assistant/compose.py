@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from llmclient.assistant.memory import MemoryDirectory
 from llmclient.assistant.skills import SkillLibrary
-from llmclient.core.errors import ConfigurationError, InvalidRequestError
 from llmclient.core.messages import ChatMessage, Text, is_blank
+from llmclient.core.prompt import tagged
 from llmclient.core.response import Note
 from llmclient.core.settings import suggestion
-from llmclient.core.tags import tagged
 from llmclient.core.tools import Tool, read_tools
+from llmclient.errors import ConfigurationError, InvalidRequestError
 
 
 class Profile(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Any
 
 import anyio
 
+from llmclient import codec
 from llmclient.assistant.values import ToolError
-from llmclient.core import codec
-from llmclient.core.errors import ConfigurationError
-from llmclient.core.extras import needs_extra
 from llmclient.core.messages import Media, Text, paragraphs
 from llmclient.core.policies import is_seconds
 from llmclient.core.tools import Tool
+from llmclient.errors import ConfigurationError
+from llmclient.extras import needs_extra
 
 _MOST_PAGES = 1000
 

@@ -14,15 +14,15 @@ from typing import Literal, NamedTuple
 
 import anyio.to_thread
 
+from llmclient import codec
 from llmclient.assistant.values import ToolContext, ToolError
-from llmclient.core import codec
-from llmclient.core.errors import ConfigurationError, InvalidRequestError
-from llmclient.core.files import read_text, subfolder
 from llmclient.core.policies import is_count
+from llmclient.core.prompt import tagged
 from llmclient.core.response import Note
-from llmclient.core.tags import tagged
 from llmclient.core.tools import tool
-from llmclient.targets.tenant import check_id
+from llmclient.errors import ConfigurationError, InvalidRequestError
+from llmclient.files import read_text, subfolder
+from llmclient.tenants.tenant import check_id
 
 _FOLDER = "memories"
 
@@ -182,4 +182,4 @@ def _one_line(text: str) -> str:
     """So that a note cannot pose as two."""
     if not isinstance(text, str):
         raise InvalidRequestError(f"a note must be a string, not {type(text).__name__}")
-    return " ".join(codec.mend(text).replace("\0", " ").split())
+    return " ".join(codec.fix_surrogates(text).replace("\0", " ").split())

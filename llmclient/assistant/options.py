@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from llmclient.assistant.arguments import checker
 from llmclient.assistant.values import Decision
-from llmclient.chain.options import OPTIONS, Options
+from llmclient.calls.options import OPTIONS, Options
 from llmclient.core.settings import COUNT, SECONDS, TEXT, Option, declared, must_be
 from llmclient.core.tools import Tool, read_tools, tool
 

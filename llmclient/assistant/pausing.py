@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from llmclient import codec
 from llmclient.assistant.values import Decision, Denied
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
 from llmclient.core.messages import ChatMessage, ToolCall, ToolResult
+from llmclient.errors import InvalidRequestError
 
 
 class CallIds:

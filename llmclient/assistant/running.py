@@ -11,8 +11,8 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
+from llmclient import codec, runtime
 from llmclient.assistant.values import ToolError
-from llmclient.core import codec, runtime
 from llmclient.core.messages import Text, ToolCall, ToolResult
 from llmclient.core.tools import Tool
 
@@ -42,7 +42,7 @@ def capped(result: ToolResult, limit: int) -> ToolResult:
         if not isinstance(part, Text):
             parts.append(part)
         elif room >= 0:
-            data = codec.mend(part.text[: room + 1]).encode()
+            data = codec.fix_surrogates(part.text[: room + 1]).encode()
             parts.append(part if len(data) <= room else Text(data[:room].decode(errors="ignore") + CUT))
             room -= len(data)
     return replace(result, content=parts[0].text if isinstance(result.content, str) else tuple(parts))

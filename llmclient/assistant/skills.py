@@ -9,14 +9,13 @@ from typing import Any
 import anyio.to_thread
 import msgspec
 
-from llmclient.core.errors import ConfigurationError, InvalidRequestError
-from llmclient.core.extras import needs_extra
-from llmclient.core.files import read_text, subfolder
-from llmclient.core.ids import ID_RULE, is_id
 from llmclient.core.policies import is_count
+from llmclient.core.prompt import tagged
 from llmclient.core.response import Note
 from llmclient.core.settings import suggestion
-from llmclient.core.tags import tagged
+from llmclient.errors import ConfigurationError, InvalidRequestError
+from llmclient.extras import needs_extra
+from llmclient.files import ID_RULE, is_id, read_text, subfolder
 
 _FILE = "SKILL.md"
 _FENCE = "---"

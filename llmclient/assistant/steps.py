@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from llmclient import runtime
 from llmclient.assistant.calls import Calls
 from llmclient.assistant.compose import Profile, compose
 from llmclient.assistant.options import OWN_OPTIONS
@@ -26,12 +27,11 @@ from llmclient.assistant.values import (
 )
 from llmclient.chain.run import second_reader
 from llmclient.client import LlmClient
-from llmclient.core import runtime
-from llmclient.core.errors import ContextLengthError, LlmError, ProviderError, ProviderTimeoutError
 from llmclient.core.events import DoneEvent, ToolCallEvent
 from llmclient.core.messages import ChatMessage, ToolCall, ToolResult, text_bytes
 from llmclient.core.response import Attempt, Note, Response
 from llmclient.core.tools import tool_bytes
+from llmclient.errors import ContextLengthError, LlmError, ProviderError, ProviderTimeoutError
 from llmclient.stream import Stream
 
 _SAME_FAILURES = 3  # A model that has made one failing call so many times is stopped.

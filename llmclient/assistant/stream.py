@@ -5,8 +5,8 @@ from typing import Generic, Self, TypeVar
 
 from llmclient.assistant.steps import Steps
 from llmclient.assistant.values import Reply, ReplyEvent
-from llmclient.core.errors import LlmError
 from llmclient.core.messages import ChatMessage
+from llmclient.errors import LlmError
 from llmclient.stream import TextStream, unfinished
 
 T_co = TypeVar("T_co", covariant=True)

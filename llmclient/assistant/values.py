@@ -15,8 +15,8 @@ from llmclient.core.events import (
 )
 from llmclient.core.messages import ChatMessage, ToolCall, ToolResult
 from llmclient.core.response import Attempt, FinishReason, Note, Response, Usage, total_cost
-from llmclient.core.signatures import Injected
-from llmclient.targets.tenant import Tenant
+from llmclient.core.tools import Injected
+from llmclient.tenants.tenant import Tenant
 
 T_co = TypeVar("T_co", covariant=True)
 ReplyEnd: TypeAlias = FinishReason | Literal["max_steps", "input_required"]

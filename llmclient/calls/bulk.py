@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 import anyio
 import msgspec
 
+from llmclient import runtime
 from llmclient.calls.patience import generate_patiently
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Services
-from llmclient.core import runtime
-from llmclient.core.errors import (
+from llmclient.core.messages import ChatMessage
+from llmclient.core.policies import is_count
+from llmclient.core.prompt import Prompt, read_prompt
+from llmclient.core.response import Response
+from llmclient.errors import (
     AllProvidersFailedError,
     AuthenticationError,
     BillingError,
     InvalidRequestError,
     LlmError,
 )
-from llmclient.core.messages import ChatMessage
-from llmclient.core.policies import is_count
-from llmclient.core.prompt import Prompt, read_prompt
-from llmclient.core.response import Response
 
 if TYPE_CHECKING:
-    from llmclient.core.progress import Progress
+    from llmclient.calls.progress import Progress
 
 T_co = TypeVar("T_co", covariant=True)
 Prompts: TypeAlias = Iterable[Prompt] | AsyncIterable[Prompt]
@@ -120,7 +120,7 @@ class _Job:
         self._tasks: dict[object, Callable[[], object]] = {}
         self._changed: anyio.Event | None = None
         if progress:
-            from llmclient.core.progress import Progress
+            from llmclient.calls.progress import Progress
 
             self._progress = Progress(len(prompts) if isinstance(prompts, Sized) else None)
         self._prompts = prompts

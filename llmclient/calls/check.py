@@ -6,14 +6,14 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
+from llmclient import runtime
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Services
 from llmclient.chain.run import Run
-from llmclient.core import runtime
-from llmclient.core.errors import LlmError
 from llmclient.core.messages import ChatMessage
 from llmclient.core.response import Check
-from llmclient.targets.roster import Roster
+from llmclient.errors import LlmError
+from llmclient.targets.chains import ProviderChain
 from llmclient.targets.target import Target
 
 
@@ -24,7 +24,7 @@ class _TinyCall(Call):
         }  # The least that every provider takes. No default prompt or tool goes along.
 
 
-async def check_all(services: Services, roster: Roster, options: dict[str, Any]) -> list[Check]:
+async def check_all(services: Services, roster: ProviderChain, options: dict[str, Any]) -> list[Check]:
     rows: dict[Target, Check] = {}
 
     async def check(target: Target) -> None:

@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
+from llmclient import codec
 from llmclient.calls.lookup import Errand, LookupCall, passed_over, request_for
 from llmclient.chain.call import Call
-from llmclient.core import codec
 from llmclient.core.messages import ChatMessage
 from llmclient.core.settings import merge
 from llmclient.providers.base import Translation, translate

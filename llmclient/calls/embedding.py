@@ -4,19 +4,18 @@ import re
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from llmclient import errors
 from llmclient.calls.lookup import Errand, LookupCall, passed_over, request_for
 from llmclient.calls.windows import check_lengths
-from llmclient.core import errors
 from llmclient.core.messages import text_bytes
 from llmclient.core.policies import is_count
-from llmclient.core.response import NO_USAGE, Response, Usage
-from llmclient.core.results import Embeddings
+from llmclient.core.response import NO_USAGE, Embeddings, Response, Usage
 from llmclient.providers.base import Translation
 from llmclient.providers.decoder import malformed
 from llmclient.providers.draft import Draft
 from llmclient.providers.lookups.embedding import Embedder, embedder_of
-from llmclient.targets.access import Access
 from llmclient.targets.target import Target
+from llmclient.tenants.access import Access
 
 _TOO_MANY = re.compile(r"batch|too many (inputs|tokens)|per.request|array length|at most \d+ (items|inputs)")
 

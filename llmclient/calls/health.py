@@ -5,10 +5,10 @@ from typing import Literal, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
+from llmclient import codec
 from llmclient.chain.call import Call
-from llmclient.core import codec
-from llmclient.core.errors import AuthenticationError, InvalidRequestError
-from llmclient.state.interface import Claim, State
+from llmclient.errors import AuthenticationError, InvalidRequestError
+from llmclient.state.interface import AttemptScope, State
 from llmclient.targets.target import Target
 
 Operation: TypeAlias = Literal["generate", "embed", "count_tokens", "list_models"]
@@ -34,22 +34,22 @@ class Health(msgspec.Struct, frozen=True):
     in_flight: int
 
 
-def for_operation(claim: Claim, operation: str) -> Claim:
+def for_operation(scope: AttemptScope, operation: str) -> AttemptScope:
     """Each kind of call has its own health: a model that cannot embed may still chat. Limits are shared."""
     if operation == "chat":
-        return claim
-    endpoint, credential = codec.digest(claim.endpoint, operation), codec.digest(claim.credential, operation)
-    return replace(claim, endpoint=endpoint, credential=credential)
+        return scope
+    endpoint, credential = codec.digest(scope.endpoint, operation), codec.digest(scope.credential, operation)
+    return replace(scope, endpoint=endpoint, credential=credential)
 
 
 def health_of(call: Call, target: Target, state: State, operation: Operation) -> Health:
     if operation not in _NAMES:
         raise InvalidRequestError(f"operation must be {' or '.join(map(repr, _NAMES))}, not {operation!r}")
     try:
-        claim = call.access(target).claim
+        scope = call.access(target).scope
     except AuthenticationError:  # The tenant has no key for it, so only the endpoint's health applies.
-        claim = replace(target.claim, credential="")
-    now = state.standing(for_operation(claim, _NAMES[operation]))
+        scope = replace(target.scope, credential="")
+    now = state.standing(for_operation(scope, _NAMES[operation]))
     return Health(
         target.name, target.provider.model, now.state, now.failures, now.wait, len(target.in_flight)
     )

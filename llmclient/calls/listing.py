@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
+from llmclient import codec
 from llmclient.calls.lookup import Errand, LookupCall, passed_over, request_for
-from llmclient.core import codec
-from llmclient.core.errors import InvalidResponseError, ProviderError
-from llmclient.core.results import ModelInfo
+from llmclient.core.response import ModelInfo
+from llmclient.errors import InvalidResponseError, ProviderError
 from llmclient.providers.base import Translation
 from llmclient.providers.decoder import malformed
 from llmclient.providers.draft import Draft

@@ -5,25 +5,25 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 from msgspec.structs import replace
 
+from llmclient import codec, runtime
 from llmclient.calls.health import for_operation
+from llmclient.calls.options import OPTIONS
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Services
-from llmclient.chain.options import OPTIONS
 from llmclient.chain.run import Run
-from llmclient.core import codec, runtime
-from llmclient.core.errors import LlmError, UnsupportedError
 from llmclient.core.messages import ChatMessage
 from llmclient.core.policies import Timeouts
 from llmclient.core.response import Attempt, Response, Usage
+from llmclient.errors import LlmError, UnsupportedError
 from llmclient.providers.base import Translation
 from llmclient.providers.decoder import Decoder
 from llmclient.providers.draft import Draft
 from llmclient.providers.lookups.base import Lookup, LookupDecoder
-from llmclient.targets.access import Access
+from llmclient.targets.chains import ProviderChain
 from llmclient.targets.pool import Providers
-from llmclient.targets.roster import Roster
 from llmclient.targets.target import Target
-from llmclient.targets.tenant import Tenant
+from llmclient.tenants.access import Access
+from llmclient.tenants.tenant import Tenant
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Errand:
     """One call of the user's. Its requests share its options, its `total_timeout` and its attempts."""
 
     def __init__(
-        self, services: Services, roster: Roster, options: dict[str, Any], defaults: Mapping[str, Any]
+        self, services: Services, roster: ProviderChain, options: dict[str, Any], defaults: Mapping[str, Any]
     ) -> None:
         self.roster = roster
         self.options = {name: value for name, value in options.items() if name in EMBED_OPTIONS}
@@ -105,8 +105,8 @@ class LookupCall(Call, Generic[T]):
 
     def access(self, target: Target) -> Access:
         access = super().access(target)
-        claim = for_operation(access.claim, self.operation)
-        return replace(access, claim=claim if self.billed else replace(claim, purse=None))
+        scope = for_operation(access.scope, self.operation)
+        return replace(access, scope=scope if self.billed else replace(scope, tenant_budget=None))
 
 
 def request_for(
@@ -117,9 +117,9 @@ def request_for(
     request = Lookup([ChatMessage("user", text) for text in paid_for], False, target.quirks, provider.issuer)
     if body is None:
         return Translation(request, provider.address(path), b"", "GET")
-    encoded, mended = codec.encode_mended(body)
+    encoded, was_fixed = codec.encode_fixing(body)
     request.size = len(encoded)
-    if mended:
+    if was_fixed:
         request.note("surrogate_replaced", "half of a surrogate pair was sent as U+FFFD")
     return Translation(request, provider.address(path), encoded)
 

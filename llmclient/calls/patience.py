@@ -6,17 +6,16 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from llmclient import runtime
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Services
 from llmclient.chain.plan import LONGEST_WAIT
 from llmclient.chain.run import Run
-from llmclient.core import runtime
-from llmclient.core.errors import BudgetExceededError, LlmError, RateLimitError
 from llmclient.core.messages import ChatMessage
 from llmclient.core.response import Attempt, Response
-from llmclient.targets.access import Access
-from llmclient.targets.deadlines import Deadlines
-from llmclient.targets.target import Target
+from llmclient.errors import BudgetExceededError, LlmError, RateLimitError
+from llmclient.targets.target import Deadlines, Target
+from llmclient.tenants.access import Access
 
 _RESERVED_PAUSE = 0.2
 
@@ -34,8 +33,8 @@ class _QueuedCall(Call):
 
     def access(self, target: Target) -> Access:
         access = super().access(target)
-        meters = tuple(replace(m, limits=replace(m.limits, when_full="wait")) for m in access.claim.meters)
-        return replace(access, claim=replace(access.claim, meters=meters))
+        meters = tuple(replace(m, limits=replace(m.limits, when_full="wait")) for m in access.scope.meters)
+        return replace(access, scope=replace(access.scope, meters=meters))
 
 
 async def generate_patiently(

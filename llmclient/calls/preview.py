@@ -4,9 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from llmclient import codec
 from llmclient.chain.call import Call
-from llmclient.core import codec
-from llmclient.core.errors import ProviderError
 from llmclient.core.response import Preview
 from llmclient.core.secrets import (
     MASK,
@@ -17,8 +16,9 @@ from llmclient.core.secrets import (
     mask_url,
     scrub,
 )
-from llmclient.targets.access import Access
+from llmclient.errors import ProviderError
 from llmclient.targets.target import Target
+from llmclient.tenants.access import Access
 
 _SHORTEST_KEY = 12  # A placeholder such as "ollama" or "lm-studio" is also an ordinary part of a request.
 

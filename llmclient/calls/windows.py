@@ -7,8 +7,8 @@ import anyio
 from llmclient.calls.counting import TextCount
 from llmclient.calls.listing import list_models
 from llmclient.calls.lookup import Errand
-from llmclient.core.errors import ContextLengthError, LlmError, ProviderError
 from llmclient.core.messages import text_bytes
+from llmclient.errors import ContextLengthError, LlmError, ProviderError
 from llmclient.providers.lookups.embedding import Embedder
 from llmclient.targets.target import Target
 

@@ -7,29 +7,28 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from llmclient.chain import estimates
-from llmclient.core.errors import AuthenticationError
 from llmclient.core.messages import ChatMessage
 from llmclient.core.output import Output
-from llmclient.core.prices import Tariff
+from llmclient.core.prices import PriceSource
 from llmclient.core.response import Usage
-from llmclient.core.runtime import load_once
 from llmclient.core.secrets import without_secrets
 from llmclient.core.settings import merge
+from llmclient.errors import AuthenticationError
 from llmclient.providers.base import Translation, translate
 from llmclient.providers.decoder import Decoder
-from llmclient.targets import gateway
-from llmclient.targets.access import Access, for_own_chain, tenant_access, uses_operator_keys
-from llmclient.targets.deadlines import Deadlines
+from llmclient.runtime import load_once
+from llmclient.targets.chains import ProviderChain
 from llmclient.targets.keys import Credential, account_headers
-from llmclient.targets.roster import Roster
-from llmclient.targets.target import Target
-from llmclient.targets.tenant import Tenant
+from llmclient.targets.target import Deadlines, Target
+from llmclient.tenants import tenant as gateway
+from llmclient.tenants.access import Access, for_own_chain, tenant_access, uses_operator_keys
+from llmclient.tenants.tenant import Tenant
 from llmclient.translate.quirks import Quirks
 
 
 def _load_prices(vendor: str) -> None:
     """The first lookup in the price table imports it, which takes about 0.3 s."""
-    Tariff(vendor, "any").cost(Usage(1, 1), None, time.time())
+    PriceSource(vendor, "any").cost(Usage(1, 1), None, time.time())
 
 
 class Call:
@@ -42,7 +41,7 @@ class Call:
 
     def __init__(
         self,
-        roster: Roster,
+        roster: ProviderChain,
         messages: list[ChatMessage],
         options: dict[str, Any],
         defaults: Mapping[str, Any],
@@ -72,8 +71,8 @@ class Call:
                 self._keys[target] = target.fixed_key or target.key()
         if tenant is not None and tenant.budget is not None and tenant.budget.usd is not None and self.billed:
             for target in targets:
-                if target.tariff.own is None and target.tariff.vendor is not None:
-                    await load_once(_load_prices, target.tariff.vendor)
+                if target.price_source.own is None and target.price_source.vendor is not None:
+                    await load_once(_load_prices, target.price_source.vendor)
                 if not target.has_price:
                     with contextlib.suppress(AuthenticationError):  # It would be passed over.
                         self.access(target)
@@ -81,7 +80,7 @@ class Call:
 
     def access(self, target: Target) -> Access:
         if self.tenant is None:
-            return Access(self._keys.get(target), target.claim, target.headers)
+            return Access(self._keys.get(target), target.scope, target.headers)
         return tenant_access(self.tenant, target, self.roster.untrusted, self._keys.get(target))
 
     def settings(self, target: Target) -> dict[str, Any]:

@@ -6,18 +6,18 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from llmclient.callbacks import notify_caller
 from llmclient.chain import estimates
 from llmclient.chain.call import Call
 from llmclient.chain.exchange import Exchange, out_of_time
-from llmclient.chain.gate import Ask, Deferred, Gate
+from llmclient.chain.gate import Deferred, Gate, PermitRequest
 from llmclient.chain.lease import Lease
 from llmclient.chain.plan import Plan
 from llmclient.chain.watch import Observer, Watch
-from llmclient.core.callbacks import notify_caller
-from llmclient.core.errors import BudgetExceededError, LlmError, ProviderError, UnsupportedError
 from llmclient.core.response import NO_USAGE, Attempt, Outcome
-from llmclient.core.runtime import Expired, Runtime, sleep, within
-from llmclient.state.interface import Claim, Grant, Result, log
+from llmclient.errors import BudgetExceededError, LlmError, ProviderError, UnsupportedError
+from llmclient.runtime import Expired, Runtime, sleep, within
+from llmclient.state.interface import AttemptResult, AttemptScope, Permit, log
 from llmclient.targets.target import Target
 from llmclient.translate.refusals import amend
 from llmclient.translate.request import Request
@@ -141,12 +141,12 @@ class Connector:
                 raise out_of_time(call)
             access = call.access(target)
             translation = call.translate(target)
-            ask = self._ask(target, access.claim, translation.request, last_resort)
+            ask = self._ask(target, access.scope, translation.request, last_resort)
             deadlines = call.deadlines(target)
             entry = services.gate.enter(ask, min(left, deadlines.for_queue(call.live)))
-            grant = await (entry if left == math.inf else self._in_time(entry))
+            permit = await (entry if left == math.inf else self._in_time(entry))
             if translation.request.quirks["runs_tools"] and call.operation == "chat":
-                self._claim_agent(grant)
+                self._claim_agent(permit)
         except Deferred as deferred:
             self._deferred += ((target, self._skipped(target, deferred.reason)),)
             self.plan.defer(target)
@@ -158,12 +158,12 @@ class Connector:
             if share is not None:
                 share.queued.discard(self)
         try:
-            if ask.quote is not None and grant.allowance < ask.quote.most:
-                translation = call.translate(target, grant.allowance)
-            lease = Lease(services.gate, grant)
+            if ask.quote is not None and permit.allowance < ask.quote.most:
+                translation = call.translate(target, permit.allowance)
+            lease = Lease(services.gate, permit)
             exchange = Exchange(running, lease, call, target, access, translation, deadlines, self._deadline)
         except BaseException:
-            services.gate.leave(grant, Result("neutral", 0))
+            services.gate.leave(permit, AttemptResult("neutral", 0))
             raise
         try:
             if target.share is not None:
@@ -179,27 +179,27 @@ class Connector:
         self.fail(exchange, exchange.failure)
         return None
 
-    def _claim_agent(self, grant: Grant) -> None:
+    def _claim_agent(self, permit: Permit) -> None:
         """One agent gateway gets a call, once: a second run could repeat a refund or an email."""
         if self._agent_asked:
-            self._services.gate.leave(grant, Result("neutral", 0))
+            self._services.gate.leave(permit, AttemptResult("neutral", 0))
             message = "passed over: an agent gateway may already have run its tools for this call"
             raise ProviderError(message, code="already_delivered")
         self._agent_asked = True
 
-    async def _in_time(self, entry: Awaitable[Grant]) -> Grant:
+    async def _in_time(self, entry: Awaitable[Permit]) -> Permit:
         """A queue keeps to the call's deadline by itself, but a shared state that hangs does not."""
         with contextlib.suppress(Expired):
             return await within(self._deadline + 0.05, entry)
         raise out_of_time(self._call)
 
-    def _ask(self, target: Target, claim: Claim, request: Request, last_resort: bool) -> Ask:
+    def _ask(self, target: Target, scope: AttemptScope, request: Request, last_resort: bool) -> PermitRequest:
         tokens, quote = 0, None
-        if claim.meters and any(meter.limits.tokens_per_minute for meter in claim.meters):
+        if scope.meters and any(meter.limits.tokens_per_minute for meter in scope.meters):
             tokens = estimates.likely_tokens(request)
-        if claim.purse is not None:
-            quote = estimates.quote(request, target, claim.purse, self._call.is_open_ended(target))
-        return Ask(claim, tokens, quote, last_resort, target.in_flight)
+        if scope.tenant_budget is not None:
+            quote = estimates.quote(request, target, scope.tenant_budget, self._call.is_open_ended(target))
+        return PermitRequest(scope, tokens, quote, last_resort, target.in_flight)
 
     def _skipped(self, target: Target, error: ProviderError) -> Attempt:
         error.provider = target.name
@@ -231,7 +231,7 @@ class Connector:
                 "falling back from %s (%s) to %s: %s",
                 failure.provider,
                 failure.model,
-                target.claim.label,
+                target.scope.label,
                 why,
             )
         self._last_failure = None

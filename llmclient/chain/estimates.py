@@ -6,14 +6,14 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
-from llmclient.core import codec
-from llmclient.core.errors import ConfigurationError
+from llmclient import codec
 from llmclient.core.messages import message_bytes, text_bytes
 from llmclient.core.response import Attempt, Usage
 from llmclient.core.tools import tool_bytes
+from llmclient.errors import ConfigurationError
 from llmclient.providers.draft import Draft
 from llmclient.providers.lookups.base import Lookup
-from llmclient.state.interface import NANOS, Charge, Purse, Quote
+from llmclient.state.interface import NANOS, Charge, Quote, TenantBudget
 from llmclient.targets.target import Target
 from llmclient.translate.request import Request
 
@@ -42,22 +42,22 @@ def _most_prompt_tokens(request: Request) -> int:
 
 def no_price(target: Target) -> ConfigurationError:
     return ConfigurationError(
-        f"a dollar budget needs a price for {target.claim.label}: "
+        f"a dollar budget needs a price for {target.scope.label}: "
         f"pass prices={{{target.provider.model!r}: Price(input, output)}} to the client"
     )
 
 
-def quote(request: Request, target: Target, purse: Purse, elastic: bool) -> Quote:
+def quote(request: Request, target: Target, tenant_budget: TenantBudget, elastic: bool) -> Quote:
     """For budgets: the most that a request can use."""
     prompt = _most_prompt_tokens(request)
     most: int = request.settings.get("max_tokens", 0)
     least = min(most, _LEAST_ANSWER) if elastic else most
-    if purse.nanos is None:
+    if tenant_budget.nanos is None:
         return Quote(prompt, 0, 0, least, most)
     now = time.time()
 
     def price(written: int, made: int) -> Decimal:
-        return target.tariff.cost(Usage(prompt, made, 0, written), None, now) or Decimal(0)
+        return target.price_source.cost(Usage(prompt, made, 0, written), None, now) or Decimal(0)
 
     plain = price(0, 0)
     per_token = (price(0, most) - plain) / most if most else Decimal(0)
@@ -78,10 +78,10 @@ def most_used(request: Request, draft: Draft) -> Usage:
     return replace(usage, input_tokens=usage.input_tokens or _most_prompt_tokens(request), output_tokens=made)
 
 
-def charge(purse: Purse, attempt: Attempt, request: Request, draft: Draft) -> Charge:
+def charge(tenant_budget: TenantBudget, attempt: Attempt, request: Request, draft: Draft) -> Charge:
     """What an attempt that the provider took on has used of a budget."""
     usage = attempt.usage if is_counted(draft) else most_used(request, draft)
-    cost = None if purse.nanos is None or attempt.bill is None else attempt.bill.cost(usage)
+    cost = None if tenant_budget.nanos is None or attempt.bill is None else attempt.bill.cost(usage)
     # A tenant's own endpoint can report any usage.
     return Charge(max(0, usage.total_tokens or 0), _nanos(cost or Decimal(0)))
 

@@ -7,36 +7,35 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from llmclient import codec
+from llmclient.callbacks import call_in_caller
 from llmclient.chain import estimates
 from llmclient.chain.call import Call
 from llmclient.chain.lease import Lease
 from llmclient.chain.watch import Watch
-from llmclient.core import codec
-from llmclient.core.callbacks import call_in_caller
-from llmclient.core.errors import (
+from llmclient.core.http import Authorizer, Engine, Headers, HttpReply, HttpRequest, header_text
+from llmclient.core.prices import Bill
+from llmclient.core.response import Attempt, Outcome, Response
+from llmclient.core.secrets import body_secrets, header_secrets, scrub, secrets_in
+from llmclient.errors import (
     ClientClosedError,
     InvalidResponseError,
     LlmError,
     ProviderError,
     ProviderTimeoutError,
 )
-from llmclient.core.http import Authorizer, Engine, Headers, HttpReply, HttpRequest, header_text
-from llmclient.core.prices import Bill
-from llmclient.core.response import Attempt, Outcome, Response
-from llmclient.core.runtime import Expired, Runtime, within
-from llmclient.core.secrets import body_secrets, header_secrets, scrub, secrets_in
+from llmclient.framing import MAX_FRAME, too_large
 from llmclient.providers import headers as hints
 from llmclient.providers.base import Translation
 from llmclient.providers.draft import Draft
 from llmclient.providers.failures import unless_echoed
-from llmclient.targets.access import Access
-from llmclient.targets.deadlines import Deadlines
+from llmclient.runtime import Expired, Runtime, within
 from llmclient.targets.keys import ask_for_key
-from llmclient.targets.target import Target
+from llmclient.targets.target import Deadlines, Target
+from llmclient.tenants.access import Access
 from llmclient.translate.quirks import DEFAULTS
 from llmclient.translate.request import Request
 from llmclient.transport.deadline import read_timer
-from llmclient.wire.lines import MAX_FRAME, too_large
 
 _ERROR_BYTES = 1024 * 1024
 _ERROR_SECONDS = 2.0  # For an error's body. Its status is enough to go on.
@@ -210,9 +209,9 @@ class Exchange:
             error,
             self.draft.usage,
             outcome,
-            access.claim.tenant,
+            access.scope.tenant,
             access.paid_by,
-            Bill(target.tariff, draft.model, time.time(), reported, draft.hour_write_tokens, estimate),
+            Bill(target.price_source, draft.model, time.time(), reported, draft.hour_write_tokens, estimate),
         )
 
     def _release(self, attempt: Attempt) -> None:
@@ -305,7 +304,7 @@ class Exchange:
     def _fail(self, error: ProviderError) -> None:
         if "extra_body" in self._call.options:
             self._secrets += body_secrets(self._call.extra_body(self.target))
-        message = codec.mend(scrub(error.message, self._secrets)).strip()
+        message = codec.fix_surrogates(scrub(error.message, self._secrets)).strip()
         if len(message) > _MESSAGE_LENGTH:  # A template's refusal has its cause at the end.
             message = f"{message[: _MESSAGE_LENGTH // 2]} ... {message[-_MESSAGE_LENGTH // 2 :]}"
         error.args = (message,)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from llmclient.core.errors import AllProvidersFailedError, LlmError, OutputValidationError, ProviderError
 from llmclient.core.response import Attempt
+from llmclient.errors import AllProvidersFailedError, LlmError, OutputValidationError, ProviderError
 from llmclient.targets.target import Target
 
 LONGEST_WAIT = 60.0  # A provider that asks for more is given up on, for this call.

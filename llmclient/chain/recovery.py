@@ -1,13 +1,13 @@
 """What follows a failed attempt, and the turns that ask a model to go on or to correct itself. All pure."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
 
-from llmclient.chain.options import OnInterrupt
 from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
 
+OnInterrupt: TypeAlias = Literal["raise", "restart", "continue"]
 _GO_ON = (
     "Your last answer was cut off. Continue it from exactly where it stopped. "
     "Do not repeat any of it, and do not mention the interruption."

@@ -6,15 +6,26 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import force_setattr, replace
 
+from llmclient import runtime
 from llmclient.chain.call import Call
 from llmclient.chain.connect import Connector, Services
 from llmclient.chain.exchange import Exchange
-from llmclient.chain.options import OnInterrupt
-from llmclient.chain.recovery import ask_to_continue, ask_to_correct, is_only_words, joined, recovery
+from llmclient.chain.recovery import (
+    OnInterrupt,
+    ask_to_continue,
+    ask_to_correct,
+    is_only_words,
+    joined,
+    recovery,
+)
 from llmclient.chain.watch import Watch
 from llmclient.chain.withheld import Withheld
-from llmclient.core import runtime
-from llmclient.core.errors import (
+from llmclient.core.events import DoneEvent, Event, RestartEvent
+from llmclient.core.http import Headers
+from llmclient.core.messages import ChatMessage
+from llmclient.core.output import Mismatch, Output
+from llmclient.core.response import NO_USAGE, Note, Response
+from llmclient.errors import (
     ClientClosedError,
     LlmError,
     OutputValidationError,
@@ -22,13 +33,8 @@ from llmclient.core.errors import (
     RejectedResponseError,
     StreamInterruptedError,
 )
-from llmclient.core.events import DoneEvent, Event, RestartEvent
-from llmclient.core.http import Headers
-from llmclient.core.messages import ChatMessage
-from llmclient.core.output import Mismatch, Output
-from llmclient.core.response import NO_USAGE, Note, Response
-from llmclient.targets.gateway import read_session
 from llmclient.targets.target import Target
+from llmclient.tenants.tenant import read_session
 from llmclient.translate.refusals import lasting
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 import sys
 
-from llmclient.core.errors import ConfigurationError
-from llmclient.core.extras import needs_extra
+from llmclient.errors import ConfigurationError
+from llmclient.extras import needs_extra
 
 
 def main() -> None:

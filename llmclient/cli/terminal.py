@@ -5,8 +5,7 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
-from llmclient import AllProvidersFailedError
-from llmclient.core import codec
+from llmclient import AllProvidersFailedError, codec
 
 if TYPE_CHECKING:
     from rich.console import Console

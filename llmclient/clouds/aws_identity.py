@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from llmclient.clouds.identity import CloudAuthorizer, Identity, not_renewed
-from llmclient.core.errors import ConfigurationError, LlmError
 from llmclient.core.http import HttpRequest, is_header_value
+from llmclient.errors import ConfigurationError, LlmError
 
 _NONE = (
     "bedrock has no credentials: set AWS_BEARER_TOKEN_BEDROCK, give botocore's chain some "

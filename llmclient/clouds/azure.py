@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from llmclient.clouds.azure_identity import AzureIdentity
 from llmclient.clouds.base import NOWHERE, Cloud, label, segment, setting
 from llmclient.clouds.identity import CloudAuthorizer
-from llmclient.core.errors import ConfigurationError
+from llmclient.errors import ConfigurationError
 from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.openai_chat import OpenAIChat
 from llmclient.formats.openai_responses import OpenAIResponses

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from llmclient.clouds.identity import Identity, bearer, not_renewed, summary
-from llmclient.core.errors import ConfigurationError, LlmError
+from llmclient.errors import ConfigurationError, LlmError
 
 
 class AzureIdentity(Identity):

@@ -9,9 +9,9 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from llmclient.clouds.identity import CloudAuthorizer
-from llmclient.core.errors import ConfigurationError
 from llmclient.core.http import Authorizer
 from llmclient.core.secrets import MASK
+from llmclient.errors import ConfigurationError
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.vendors import Endpoint, Vendor, locate
 

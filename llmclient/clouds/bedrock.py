@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 from llmclient.clouds.aws_identity import AwsIdentity, SigV4
 from llmclient.clouds.aws_region import is_session, profile_region, session_region
 from llmclient.clouds.base import NOWHERE, Cloud, is_on, label, segment, setting
-from llmclient.core.errors import ConfigurationError
+from llmclient.errors import ConfigurationError
 from llmclient.formats.bedrock import Converse
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.vendors import Endpoint, Vendor

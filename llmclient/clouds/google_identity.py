@@ -6,8 +6,8 @@ from datetime import UTC
 from typing import Any
 
 from llmclient.clouds.identity import CloudAuthorizer, Identity, bearer, not_renewed
-from llmclient.core.errors import ConfigurationError, LlmError
 from llmclient.core.http import HttpRequest
+from llmclient.errors import ConfigurationError, LlmError
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _QUOTA = "x-goog-user-project"

@@ -7,11 +7,11 @@ import re
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
+from llmclient import codec
 from llmclient.clouds.renewal import Renewed
-from llmclient.core import codec
-from llmclient.core.errors import AuthenticationError, LlmError, UnavailableError
-from llmclient.core.extras import needs_extra
 from llmclient.core.http import Authorizer, HttpRequest, is_header_value
+from llmclient.errors import AuthenticationError, LlmError, UnavailableError
+from llmclient.extras import needs_extra
 
 _REASON = re.compile(r"AADSTS\d+|\b(invalid_(grant|client|scope)|AccessDenied|ExpiredToken)\b")
 

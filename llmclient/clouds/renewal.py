@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from llmclient.core import runtime
-from llmclient.core.errors import ConfigurationError, LlmError
+from llmclient import runtime
+from llmclient.errors import ConfigurationError, LlmError
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from llmclient.clouds.base import Cloud, is_on, label, segment, setting
 from llmclient.clouds.google_identity import GoogleIdentity, GoogleToken
-from llmclient.core.errors import ConfigurationError
+from llmclient.errors import ConfigurationError
 from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.gemini import Gemini
 from llmclient.providers.base import Provider, ProviderOptions

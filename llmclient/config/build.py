@@ -9,15 +9,14 @@ from llmclient.catalog import provider, vendor_of
 from llmclient.config import schema
 from llmclient.config.mistakes import Mistake, Place, at, first_mistake
 from llmclient.config.secrets import read_variable
-from llmclient.core.errors import ConfigurationError
 from llmclient.core.policies import Breaker, Limits, Timeouts
 from llmclient.core.prices import Price
 from llmclient.core.secrets import Secret
+from llmclient.errors import ConfigurationError
 from llmclient.providers.base import Provider
 from llmclient.state.memory import MemoryState
-from llmclient.targets.inherit import inherit, replace_strings
+from llmclient.targets.chains import chain_names, inherit, replace_strings
 from llmclient.targets.pool import Pool
-from llmclient.targets.roster import chain_names
 from llmclient.transport.guard import Guard
 
 _MAKERS: dict[type, Callable[..., Any]] = {

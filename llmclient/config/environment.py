@@ -10,7 +10,7 @@ from llmclient.config.build import keywords
 from llmclient.config.mistakes import Place, nearest, spell
 from llmclient.config.schema import SECTIONS, Config
 from llmclient.config.secrets import trimmed
-from llmclient.core.errors import ConfigurationError
+from llmclient.errors import ConfigurationError
 
 _PREFIX = "LLMCLIENT_"
 _KEYS = [

@@ -6,8 +6,8 @@ from typing import Any
 
 from llmclient.config.build import keywords
 from llmclient.config.mistakes import spell
-from llmclient.core.errors import ConfigurationError
-from llmclient.core.files import MAX_FILE
+from llmclient.errors import ConfigurationError
+from llmclient.files import MAX_FILE
 
 
 def read_file(path: str | os.PathLike[str], /, **overrides: Any) -> dict[str, Any]:

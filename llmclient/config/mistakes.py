@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from pydantic import ValidationError
 
-from llmclient.core.errors import LlmError
+from llmclient.errors import LlmError
 
 Place: TypeAlias = tuple[str | int, ...]
 

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from llmclient.chain.options import OPTIONS, Options
+from llmclient.calls.options import OPTIONS, Options
 from llmclient.config import secrets
 from llmclient.config.mistakes import Mistake, nearest
 from llmclient.config.spelling import check_spec, read_entry, split_list

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from llmclient.config.mistakes import Mistake
-from llmclient.core.errors import ConfigurationError
+from llmclient.errors import ConfigurationError
 from llmclient.targets.pool import Pool
 
 

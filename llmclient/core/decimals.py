@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from pydantic.json_schema import GenerateJsonSchema
 
-from llmclient.core import codec
+from llmclient import codec
 
 _AS_WRITTEN = msgspec.json.Decoder(float_hook=msgspec.Raw)
 _NO_FRACTIONS = ("null", "boolean", "integer", "object", "array")

@@ -4,9 +4,9 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import msgspec
 
-from llmclient.core.errors import LlmError
 from llmclient.core.messages import ToolCall
 from llmclient.core.response import Response
+from llmclient.errors import LlmError
 
 
 class TextEvent(msgspec.Struct, frozen=True, gc=False):

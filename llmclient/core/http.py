@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.runtime import Runtime
+from llmclient import codec
 from llmclient.core.secrets import mask_url, scrub
+from llmclient.runtime import Runtime
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
@@ -93,7 +93,7 @@ class Headers(Mapping[str, str]):
 
 def header_text(value: str, secrets: tuple[str, ...]) -> str:
     """A reply's header, fit to show. aiohttp gives a byte that is not UTF-8 as a lone surrogate."""
-    return scrub(value if value.isascii() else codec.mend(value), secrets)
+    return scrub(value if value.isascii() else codec.fix_surrogates(value), secrets)
 
 
 def clean_headers(headers: object) -> dict[str, str]:

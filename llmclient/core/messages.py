@@ -13,8 +13,8 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import msgspec
 from msgspec.structs import force_setattr
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
+from llmclient import codec
+from llmclient.errors import InvalidRequestError
 
 Cache: TypeAlias = bool | Literal["5m", "1h"]
 """A cache mark: True for the provider's usual lifetime, or a lifetime."""

@@ -5,8 +5,7 @@ from typing import Any
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
+from llmclient import codec
 from llmclient.core.messages import (
     Cache,
     ChatMessage,
@@ -19,6 +18,7 @@ from llmclient.core.messages import (
     ToolResult,
     longest_mark,
 )
+from llmclient.errors import InvalidRequestError
 
 # Where other libraries' messages keep content. Any other unknown key is taken for the application's own.
 _OTHER_CONTENT = ("images", "parts", "attachments", "files", "media")
@@ -238,4 +238,4 @@ def _write_content(content: Any) -> Any:
     if isinstance(content, str):
         return content
     parts = [write_part(part) for part in content if isinstance(part, Text | Media)]
-    return codec.ANY.decode(codec.encode_mended(parts)[0])
+    return codec.ANY.decode(codec.encode_fixing(parts)[0])

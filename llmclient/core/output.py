@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
+from llmclient import codec
 from llmclient.core.schemas import modernize
+from llmclient.errors import InvalidRequestError
 
 if TYPE_CHECKING:
     from pydantic_core import ValidationError

@@ -5,8 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from llmclient.core.errors import ConfigurationError
 from llmclient.core.prices import Amount, read_amount
+from llmclient.errors import ConfigurationError
 
 
 def is_seconds(value: object) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
-from llmclient.core.errors import ConfigurationError
+from llmclient.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
@@ -57,7 +57,7 @@ Prices: TypeAlias = Mapping[str, Price | Mapping[str, Amount] | str]
 """By "provider:model", model or provider name. A "vendor:model" string borrows that model's listed price."""
 
 
-class Tariff(msgspec.Struct, frozen=True):
+class PriceSource(msgspec.Struct, frozen=True):
     """Where one provider's price is found. With neither a vendor nor a price of its own, it is unknown."""
 
     vendor: str | None  # As genai-prices names it.
@@ -131,7 +131,7 @@ def _find(vendor: str, model: str, edition: datetime) -> "ModelInfo | None":
 class Bill(msgspec.Struct, frozen=True):
     """What is needed to price an attempt later, if anyone asks."""
 
-    tariff: Tariff
+    price_source: PriceSource
     served_model: str | None
     at: float
     reported: Decimal | None = None  # What the reply said that it cost.
@@ -139,9 +139,9 @@ class Bill(msgspec.Struct, frozen=True):
     estimate: Any = None  # A `Usage` to price in place of the reported one, for an attempt that ended early.
 
     def cost(self, usage: "Usage") -> Decimal | None:
-        if self.reported is not None and not self.tariff.is_given(self.served_model):
+        if self.reported is not None and not self.price_source.is_given(self.served_model):
             return self.reported
-        return self.tariff.cost(self.estimate or usage, self.served_model, self.at, self.hour_writes)
+        return self.price_source.cost(self.estimate or usage, self.served_model, self.at, self.hour_writes)
 
     def __repr__(self) -> str:
         return "Bill(...)"

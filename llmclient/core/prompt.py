@@ -1,9 +1,9 @@
 """Reading what the caller passed as a prompt."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from llmclient.core.errors import InvalidRequestError
 from llmclient.core.messages import (
     ChatMessage,
     Reasoning,
@@ -13,6 +13,7 @@ from llmclient.core.messages import (
     is_blank,
 )
 from llmclient.core.openai_shape import read_message, write_messages
+from llmclient.errors import InvalidRequestError
 
 Prompt: TypeAlias = str | Sequence[ChatMessage | Mapping[str, Any]]
 """A string, which is one user turn, or messages and OpenAI-shaped dicts, mixed freely."""
@@ -89,3 +90,8 @@ def _spoken(message: ChatMessage) -> str:
     if message.role == "assistant":
         return message.text
     return "\n\n".join([part.text for part in message.parts if isinstance(part, Text | ToolResult)])
+
+
+def tagged(tag: str, text: str, gap: str = "") -> str:
+    safe = re.sub(rf"<(?=\s*+/?\s*+{tag})", "&lt;", text, flags=re.IGNORECASE)
+    return f"<{tag}>{gap}{safe}{gap}</{tag}>"

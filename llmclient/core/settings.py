@@ -8,12 +8,12 @@ that takes it names its field in the `fields` quirk. Every other format leaves i
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args, get_type_hints
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
+from llmclient import codec
 from llmclient.core.http import clean_headers
 from llmclient.core.messages import CACHE_MARKS, Cache
 from llmclient.core.policies import Timeouts, is_count, is_seconds
 from llmclient.core.tools import ToolLike, read_tools
+from llmclient.errors import InvalidRequestError
 
 Effort: TypeAlias = Literal["off", "low", "medium", "high"]
 Reader: TypeAlias = Callable[[Any], Any]  # Gives the option's clean value, or raises ValueError.
@@ -75,7 +75,7 @@ def read_json_object(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError("must be a dict")
     try:
-        return codec.OBJECT.decode(codec.encode_mended(dict(value))[0])
+        return codec.OBJECT.decode(codec.encode_fixing(dict(value))[0])
     except (TypeError, RecursionError) as error:
         raise ValueError(f"must hold only JSON values: {error}") from None
 

@@ -7,8 +7,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
+from llmclient import codec
 from llmclient.core.messages import (
     Cache,
     ChatMessage,
@@ -19,6 +18,7 @@ from llmclient.core.messages import (
     ToolResult,
 )
 from llmclient.core.prompt import Prompt, to_messages
+from llmclient.errors import InvalidRequestError
 
 FORMAT = "llmclient.messages"
 VERSION = 2  # It adds lifetimes to cache marks. A history with none is still written as version 1.

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, assert_never
 
 import msgspec
 
-from llmclient.core import codec
+from llmclient import codec
 from llmclient.core.messages import (
     Cache,
     ChatMessage,
@@ -271,7 +271,7 @@ class AnthropicDecoder(Decoder):
         try:
             event = _EVENT.decode(data)
         except codec.MALFORMED as error:
-            event = codec.forgive(error, data, _EVENT)
+            event = codec.decode_lenient(error, data, _EVENT)
         kind = event.type or name.decode()
         if kind == "content_block_delta" and (delta := event.delta) is not None:
             if delta.text:

@@ -7,8 +7,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import BAD_ANSWER, ProviderError
+from llmclient import codec
 from llmclient.core.messages import (
     Cache,
     Media,
@@ -22,8 +21,10 @@ from llmclient.core.messages import (
 )
 from llmclient.core.response import FinishReason, Usage, add_counts
 from llmclient.core.settings import merge
+from llmclient.errors import BAD_ANSWER, ProviderError
 from llmclient.formats.claude import MOST_MARKS, cache_control, fit_budget, put_long_marks_first
 from llmclient.formats.claude import STOP_REASONS as ANTHROPIC_STOP_REASONS
+from llmclient.framing import FAILURE, EventStream, Framer, WholeBody
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.draft import Slot
@@ -31,8 +32,6 @@ from llmclient.providers.failures import classify, read_finish
 from llmclient.translate.history import unsupported
 from llmclient.translate.quirks import Quirks
 from llmclient.translate.request import Request
-from llmclient.wire.event_stream import FAILURE, EventStream
-from llmclient.wire.framing import Framer, WholeBody
 
 Block: TypeAlias = dict[str, Any]
 

@@ -7,8 +7,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
+from llmclient import codec
 from llmclient.core.messages import (
     ChatMessage,
     Media,
@@ -21,6 +20,7 @@ from llmclient.core.messages import (
     own_data,
 )
 from llmclient.core.response import FinishReason, Usage, add_counts
+from llmclient.errors import InvalidRequestError
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder, reader
 from llmclient.providers.failures import classify, read_finish

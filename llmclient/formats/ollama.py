@@ -5,8 +5,7 @@ from typing import Any, ClassVar, Unpack, assert_never
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import ConfigurationError
+from llmclient import codec
 from llmclient.core.messages import (
     ChatMessage,
     Media,
@@ -20,7 +19,9 @@ from llmclient.core.messages import (
 from llmclient.core.policies import is_count
 from llmclient.core.response import FinishReason, Usage
 from llmclient.core.settings import merge
+from llmclient.errors import ConfigurationError
 from llmclient.formats.openai_chat import function_tools
+from llmclient.framing import Framer, JsonLines
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.failures import classify
@@ -29,7 +30,6 @@ from llmclient.providers.lookups.listing import Lister, Page, lister, read_model
 from llmclient.providers.vendors import VENDORS
 from llmclient.translate.quirks import LEVELS, Quirks
 from llmclient.translate.request import Request
-from llmclient.wire.framing import Framer, JsonLines
 
 
 class Ollama(Provider):

@@ -5,8 +5,7 @@ from typing import Any, ClassVar, assert_never
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
+from llmclient import codec
 from llmclient.core.messages import (
     Cache,
     ChatMessage,
@@ -21,6 +20,7 @@ from llmclient.core.messages import (
 )
 from llmclient.core.openai_shape import write_call, write_part
 from llmclient.core.response import FinishReason
+from llmclient.errors import InvalidRequestError
 from llmclient.formats.claude import cache_control, put_long_marks_first
 from llmclient.formats.openai_common import OpenAIEmbedder, OpenAIUsage, list_openai_models
 from llmclient.providers.base import Provider
@@ -302,7 +302,7 @@ class ChatDecoder(Decoder):
         except codec.MALFORMED as error:
             if data.startswith(b"[DONE]"):
                 return self._finish()
-            frame = codec.forgive(error, data, _FRAME)
+            frame = codec.decode_lenient(error, data, _FRAME)
         if frame.model:
             self.draft.model = frame.model
         if frame.usage is not None or frame.error or frame.x_groq or frame.base_resp or not frame.choices:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from llmclient.core import codec
+from llmclient import codec
 from llmclient.core.prices import EXACT, dollars
 from llmclient.core.response import Usage
 from llmclient.core.settings import merge

@@ -7,8 +7,7 @@ from typing import Any, ClassVar, assert_never
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import UnavailableError
+from llmclient import codec
 from llmclient.core.messages import (
     ChatMessage,
     Media,
@@ -22,6 +21,7 @@ from llmclient.core.messages import (
 )
 from llmclient.core.openai_shape import media_url
 from llmclient.core.response import FinishReason
+from llmclient.errors import UnavailableError
 from llmclient.formats.openai_common import OpenAIEmbedder, OpenAIUsage, list_openai_models
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder, malformed, reader

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from llmclient.core import codec
-from llmclient.core.errors import ConfigurationError, ModelNotFoundError, UnavailableError
-from llmclient.core.extras import needs_extra
+from llmclient import codec
+from llmclient.errors import ConfigurationError, ModelNotFoundError, UnavailableError
+from llmclient.extras import needs_extra
 from llmclient.providers.filters import Stops
 from llmclient.transport.failures import root_cause
 

@@ -6,8 +6,7 @@ from typing import Any, ClassVar, Self, TypedDict
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import ConfigurationError, InvalidRequestError, ProviderError
+from llmclient import codec
 from llmclient.core.http import Authorizer, Engine, clean_headers
 from llmclient.core.messages import ChatMessage
 from llmclient.core.output import Output
@@ -22,6 +21,7 @@ from llmclient.core.settings import (
     read_options,
     suggestion,
 )
+from llmclient.errors import ConfigurationError, InvalidRequestError, ProviderError
 from llmclient.providers.decoder import Decoder
 from llmclient.providers.failures import read_error
 from llmclient.providers.vendors import HOST_QUIRKS, Endpoint, Vendor, locate
@@ -282,9 +282,9 @@ def translate(
     if extra_body:
         _note_replaced(request, body, extra_body)
         body = merge(body, extra_body)
-    encoded, mended = encode_for_wire(body)
+    encoded, was_fixed = encode_for_wire(body)
     request.size = len(encoded)
-    if mended:
+    if was_fixed:
         request.note("surrogate_replaced", "half of a surrogate pair was sent as U+FFFD")
     return Translation(request, provider.address(provider.path(request)), encoded)
 

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidResponseError, ProviderError
+from llmclient import codec
+from llmclient.errors import InvalidResponseError, ProviderError
+from llmclient.framing import Framer, ServerSentEvents, WholeBody
 from llmclient.providers.draft import Draft
 from llmclient.providers.failures import classify, parse_or_text, read_failure
 from llmclient.translate.request import Request
-from llmclient.wire.framing import Framer, ServerSentEvents, WholeBody
 
 T = TypeVar("T")
 

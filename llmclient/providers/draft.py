@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from llmclient.core import codec
-from llmclient.core.errors import BAD_ANSWER, ContextLengthError, InvalidResponseError
+from llmclient import codec
 from llmclient.core.events import CustomEvent, Event, ReasoningEvent, TextEvent, ToolCallEvent
 from llmclient.core.messages import (
     ChatMessage,
@@ -24,6 +23,7 @@ from llmclient.core.messages import (
     rename_arguments,
 )
 from llmclient.core.response import NO_USAGE, FinishReason, Usage
+from llmclient.errors import BAD_ANSWER, ContextLengthError, InvalidResponseError
 from llmclient.providers.failures import read_finish
 from llmclient.providers.filters import Echo, Opening, Partials, Stops, Thoughts, whole_characters
 from llmclient.translate.history import prefix_of
@@ -356,13 +356,13 @@ def _opening_for(request: Request) -> Opening | None:
 def read_call(id: str, name: str, pieces: list[str], cut: bool) -> ToolCall:
     """The call whose arguments came in these pieces. `cut` says that a token limit ended them."""
     raw = "".join(pieces)
-    id, name, raw = (text if text.isascii() else codec.mend(text) for text in (id, name, raw))
+    id, name, raw = (text if text.isascii() else codec.fix_surrogates(text) for text in (id, name, raw))
     if cut and not raw.strip():
         return ToolCall(id, name, None, raw)
     call = ToolCall.parse(id, name, raw)
     # The start of a nested object can look like a restatement, so a call that was cut is never repaired.
     if call.arguments is None and len(pieces) > 1 and not cut:
-        repaired = ToolCall.parse(id, name, codec.mend(_without_restatements(pieces)))
+        repaired = ToolCall.parse(id, name, codec.fix_surrogates(_without_restatements(pieces)))
         if repaired.arguments is not None:
             return repaired
     return call
@@ -403,7 +403,7 @@ class GivenCalls:
 
 def _identity(call: ToolCall) -> bytes:
     arguments = call.raw_arguments if call.arguments is None else exact_arguments(call)
-    return msgspec.json.encode(codec.mend((call.name, arguments)), order="sorted", enc_hook=_digits)
+    return msgspec.json.encode(codec.fix_surrogates((call.name, arguments)), order="sorted", enc_hook=_digits)
 
 
 def _digits(number: codec.WrittenFloat) -> list[str]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llmclient.core import codec, errors
+from llmclient import codec, errors
 from llmclient.core.response import FinishReason
 from llmclient.providers.headers import retry_after, spent_for
 

@@ -4,7 +4,7 @@ import re
 import time
 from typing import Any, Literal
 
-from llmclient.core import codec
+from llmclient import codec
 from llmclient.core.events import PartialEvent
 from llmclient.core.output import WRAPPER_KEY, may_not_be_finite, not_finite
 
@@ -18,7 +18,7 @@ def whole_characters(text: str) -> tuple[str, str]:
     if not _SURROGATE.search(text):
         return text, ""
     held = text[-1] if "\ud800" <= text[-1] <= "\udbff" else ""
-    return codec.mend(text.removesuffix(held)), held
+    return codec.fix_surrogates(text.removesuffix(held)), held
 
 
 class Opening:

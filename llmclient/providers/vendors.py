@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import msgspec
 
-from llmclient.core.errors import ConfigurationError
+from llmclient.errors import ConfigurationError
 from llmclient.translate.quirks import LEVELS, Quirks
 
 

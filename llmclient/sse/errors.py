@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from llmclient.core import errors
+from llmclient import errors
 
 
 class PublicError(NamedTuple):

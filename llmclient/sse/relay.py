@@ -4,8 +4,8 @@ import logging
 
 import anyio
 
-from llmclient.core.errors import LlmError
-from llmclient.core.runtime import Runtime
+from llmclient.errors import LlmError
+from llmclient.runtime import Runtime
 from llmclient.sse.frames import HEARTBEAT, Source, error_frame, frame
 
 log = logging.getLogger("llmclient")

@@ -3,10 +3,10 @@
 import math
 from typing import Self
 
+from llmclient import runtime
 from llmclient.assistant.stream import ReplyStream
-from llmclient.core import runtime
-from llmclient.core.errors import InvalidRequestError, LlmError
 from llmclient.core.policies import is_seconds
+from llmclient.errors import InvalidRequestError, LlmError
 from llmclient.sse.frames import Source
 from llmclient.sse.relay import Relay
 from llmclient.stream import Stream

@@ -22,7 +22,7 @@ from typing import Literal
 
 import msgspec
 
-from llmclient.state.interface import Claim, Refusal, Result, Standing, log
+from llmclient.state.interface import AttemptResult, AttemptScope, Denial, HealthStatus, log
 
 FORGET_AFTER = 600  # A store may drop a circuit this many seconds after its `last_active`.
 NEVER = -math.inf
@@ -46,12 +46,12 @@ class Transition(msgspec.Struct, frozen=True):
     opened: bool
     failures: int = 0
 
-    def log(self, claim: Claim) -> None:
+    def log(self, scope: AttemptScope) -> None:
         if not self.opened:
-            log.info("%s has recovered", claim.label)
-        elif claim.breaker is not None:
+            log.info("%s has recovered", scope.label)
+        elif scope.breaker is not None:
             message = "%s rests for %g s after %d failure(s) in a row"
-            log.warning(message, claim.label, claim.breaker.rest, self.failures)
+            log.warning(message, scope.label, scope.breaker.rest, self.failures)
 
 
 class Circuit(msgspec.Struct):
@@ -110,42 +110,42 @@ class Circuit(msgspec.Struct):
         return None
 
 
-def outcomes(claim: Claim, result: Result) -> tuple[Outcome, Outcome]:
+def outcomes(scope: AttemptScope, result: AttemptResult) -> tuple[Outcome, Outcome]:
     """What a result means for the endpoint's circuit and for the credential's, in seconds."""
     if result.verdict == "healthy":
         return SUCCESS, SUCCESS
     if result.verdict == "neutral":
         return NEUTRAL, NEUTRAL
-    if claim.breaker is None:
+    if scope.breaker is None:
         failure = Outcome("failure", result.hold or 0)
     else:
-        threshold = 1 if result.rest_now else claim.breaker.failures
-        failure = Outcome("failure", result.hold or 0, claim.breaker.rest, threshold)
+        threshold = 1 if result.rest_now else scope.breaker.failures
+        failure = Outcome("failure", result.hold or 0, scope.breaker.rest, threshold)
     return (failure, NEUTRAL) if result.verdict == "endpoint" else (NEUTRAL, failure)
 
 
 def check_circuits(
     circuits: Sequence[Circuit], now: float, last_resort: bool, attempt: str | None = None
-) -> Refusal | None:
+) -> Denial | None:
     """Why an attempt may not go now, or None if it may. Name the `attempt` if it may be a probe already."""
     for circuit in circuits:
         if circuit.held_until > now:
-            return Refusal("held", max(each.held_until for each in circuits) - now)
+            return Denial("held", max(each.held_until for each in circuits) - now)
     for circuit in circuits:
         may_pass = last_resort or circuit.probe == attempt or circuit.needs_probe(now)
         if circuit.rest_until is not None and not may_pass:
-            return Refusal("resting", max(0, circuit.rest_until - now))
+            return Denial("resting", max(0, circuit.rest_until - now))
     for circuit in circuits:
         if circuit.spent_until > now:
-            return Refusal("spent", max(each.spent_until for each in circuits) - now)
+            return Denial("spent", max(each.spent_until for each in circuits) - now)
     return None
 
 
-def standing(circuits: Sequence[Circuit], now: float) -> Standing:
+def standing(circuits: Sequence[Circuit], now: float) -> HealthStatus:
     """What `client.health()` shows for an endpoint's circuit and a credential's together."""
     failures = max((circuit.failures for circuit in circuits), default=0)
-    refusal = check_circuits(circuits, now, last_resort=False)
-    if refusal is not None and refusal.wait:
-        return Standing("resting" if refusal.reason == "resting" else "held", failures, refusal.wait)
+    denial = check_circuits(circuits, now, last_resort=False)
+    if denial is not None and denial.wait:
+        return HealthStatus("resting" if denial.reason == "resting" else "held", failures, denial.wait)
     is_closed = all(circuit.rest_until is None for circuit in circuits)
-    return Standing("healthy" if is_closed else "probing", failures)
+    return HealthStatus("healthy" if is_closed else "probing", failures)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import msgspec
 
 from llmclient.core.policies import Breaker, Budget, Limits
-from llmclient.state.waiting import Lines
+from llmclient.state.waiting import WaitQueues
 
 log = logging.getLogger("llmclient")
 
@@ -22,7 +22,7 @@ class Meter(msgspec.Struct, frozen=True):
     own: bool = False  # The limits are a tenant's, not a provider's.
 
 
-class Purse(msgspec.Struct, frozen=True):
+class TenantBudget(msgspec.Struct, frozen=True):
     """A tenant's budget. What is reserved counts as spent until it is settled."""
 
     tenant: str
@@ -31,7 +31,7 @@ class Purse(msgspec.Struct, frozen=True):
     nanos: int | None
 
     @classmethod
-    def of(cls, tenant: str, budget: Budget) -> "Purse":
+    def of(cls, tenant: str, budget: Budget) -> "TenantBudget":
         return cls(
             tenant,
             budget.per,
@@ -67,7 +67,7 @@ class Quote(msgspec.Struct, frozen=True):
         return Charge(self.tokens + allowance, self.nanos + allowance * self.nanos_per_token)
 
 
-class Claim(msgspec.Struct, frozen=True):
+class AttemptScope(msgspec.Struct, frozen=True):
     """The circuits, limits and budget that an attempt must pass. Keys are digests, with no secret."""
 
     label: str  # For the log.
@@ -77,13 +77,13 @@ class Claim(msgspec.Struct, frozen=True):
     meters: tuple[Meter, ...]  # The provider's, and then the tenant's.
     line: str  # Where all tenants queue for this provider.
     tenant: str | None = None
-    purse: Purse | None = None
+    tenant_budget: TenantBudget | None = None
 
 
-class Grant(msgspec.Struct, frozen=True):
+class Permit(msgspec.Struct, frozen=True):
     """Permission to send one attempt. It must be settled exactly once."""
 
-    claim: Claim
+    scope: AttemptScope
     probes: tuple[str, ...] = ()  # The keys whose rest this attempt may end.
     receipt: Any = None  # The state's own record of what was reserved.
     allowance: int = 0  # Under a budget, the most tokens that the answer may have.
@@ -94,7 +94,7 @@ Reason = Literal[
 ]
 
 
-class Refusal(msgspec.Struct, frozen=True):
+class Denial(msgspec.Struct, frozen=True):
     """Why an attempt may not go. `wait` is how long until a retry may help, or None until a release.
 
     `held` is a Retry-After, and `spent` a pause. `budget` means that too little is left, `reserved` that
@@ -106,7 +106,7 @@ class Refusal(msgspec.Struct, frozen=True):
     meter: Meter | None = None
 
 
-class Result(msgspec.Struct, frozen=True):
+class AttemptResult(msgspec.Struct, frozen=True):
     """How an attempt ended."""
 
     verdict: Literal["healthy", "neutral", "endpoint", "credential"]  # The last two say what failed.
@@ -116,7 +116,7 @@ class Result(msgspec.Struct, frozen=True):
     charge: Charge = Charge()  # Takes the place of what was reserved from the budget.
 
 
-class Standing(msgspec.Struct, frozen=True):
+class HealthStatus(msgspec.Struct, frozen=True):
     state: Literal["healthy", "resting", "probing", "held"] = "healthy"
     failures: int = 0
     wait: float = 0
@@ -125,22 +125,24 @@ class Standing(msgspec.Struct, frozen=True):
 class State(Protocol):
     """Safe to call from any thread and loop. Only `take` may wait, so cancellation cannot lose a slot."""
 
-    lines: Lines  # This process's queues. They are here so that one client's release wakes another's call.
+    lines: (
+        WaitQueues  # This process's queues. They are here so that one client's release wakes another's call.
+    )
 
     async def take(
-        self, claim: Claim, tokens: int, quote: Quote | None, last_resort: bool
-    ) -> Grant | Refusal:
+        self, scope: AttemptScope, tokens: int, quote: Quote | None, last_resort: bool
+    ) -> Permit | Denial:
         """Check health, the budget and every meter and, in the same step, reserve.
 
-        A last resort ignores resting. There is a quote exactly when the claim has a purse.
+        A last resort ignores resting. There is a quote exactly when the scope has a budget.
         """
 
-    def settle(self, grant: Grant, result: Result) -> None: ...
+    def settle(self, permit: Permit, result: AttemptResult) -> None: ...
 
-    def pause(self, claim: Claim, seconds: float) -> None:
+    def pause(self, scope: AttemptScope, seconds: float) -> None:
         """The provider's headers say that this credential has nothing left for so long."""
 
-    def standing(self, claim: Claim) -> Standing: ...
+    def standing(self, scope: AttemptScope) -> HealthStatus: ...
 
     async def aclose(self) -> None:
         """Finish what is owed and close any connections. Later calls open new ones."""

@@ -10,7 +10,7 @@ Redis runs these two checks itself, in redis/lua/limits.lua and redis/lua/budget
 from datetime import UTC, datetime, timedelta
 from typing import Literal, Protocol
 
-from llmclient.state.interface import Charge, Meter, Purse, Quote, Refusal
+from llmclient.state.interface import Charge, Denial, Meter, Quote, TenantBudget
 
 WINDOW = 60.0  # Seconds over which requests and tokens are counted.
 
@@ -29,31 +29,31 @@ class Usage(Protocol):
         """When the first of those requests began. It is read only if there is one."""
 
 
-def check_limits(meter: Meter, usage: Usage, tokens: int, now: float) -> Refusal | None:
+def check_limits(meter: Meter, usage: Usage, tokens: int, now: float) -> Denial | None:
     """Why an attempt of so many tokens does not fit now, or None if it does."""
     limits = meter.limits
     if limits.requests_per_minute and usage.requests >= limits.requests_per_minute:
-        return Refusal("requests", usage.oldest + WINDOW - now, meter)
+        return Denial("requests", usage.oldest + WINDOW - now, meter)
     # A request that is larger than the whole limit goes when the window is empty, rather than never.
     if limits.tokens_per_minute and usage.tokens and usage.tokens + tokens > limits.tokens_per_minute:
-        return Refusal("tokens", usage.oldest + WINDOW - now, meter)
+        return Denial("tokens", usage.oldest + WINDOW - now, meter)
     if limits.concurrency and usage.in_flight >= limits.concurrency:
-        return Refusal("concurrency", None, meter)
+        return Denial("concurrency", None, meter)
     return None
 
 
 def check_budget(
-    purse: Purse, quote: Quote, spent: Charge, reserved: Charge, seconds_left: float
-) -> int | Refusal:
+    tenant_budget: TenantBudget, quote: Quote, spent: Charge, reserved: Charge, seconds_left: float
+) -> int | Denial:
     """The most tokens that the answer may have, or why the attempt does not fit in the budget.
 
     The allowance depends only on settled spending, so that attempts in flight never shorten an answer.
     """
-    allowance = _longest_answer(purse, quote, spent)
+    allowance = _longest_answer(tenant_budget, quote, spent)
     if allowance < quote.least:
-        return Refusal("budget", seconds_left)
-    if _longest_answer(purse, quote, spent.plus(reserved)) < allowance:
-        return Refusal("reserved", None)
+        return Denial("budget", seconds_left)
+    if _longest_answer(tenant_budget, quote, spent.plus(reserved)) < allowance:
+        return Denial("reserved", None)
     return allowance
 
 
@@ -65,13 +65,13 @@ def period_end(per: Literal["day", "month"], now: float) -> float:
     return (today.replace(day=1) + timedelta(days=31)).replace(day=1).timestamp()
 
 
-def _longest_answer(purse: Purse, quote: Quote, used: Charge) -> int:
+def _longest_answer(tenant_budget: TenantBudget, quote: Quote, used: Charge) -> int:
     """The result is negative if the prompt alone does not fit."""
     longest = quote.most
-    if purse.tokens is not None:
-        longest = min(longest, purse.tokens - used.tokens - quote.tokens)
-    if purse.nanos is not None:
-        left = purse.nanos - used.nanos - quote.nanos
+    if tenant_budget.tokens is not None:
+        longest = min(longest, tenant_budget.tokens - used.tokens - quote.tokens)
+    if tenant_budget.nanos is not None:
+        left = tenant_budget.nanos - used.nanos - quote.nanos
         if left < 0 or quote.nanos_per_token:
             longest = min(longest, left // max(1, quote.nanos_per_token))
     return longest

@@ -16,35 +16,45 @@ import msgspec
 
 from llmclient.state import breaker
 from llmclient.state.breaker import Circuit, Transition
-from llmclient.state.interface import Charge, Claim, Grant, Meter, Purse, Quote, Refusal, Result, Standing
+from llmclient.state.interface import (
+    AttemptResult,
+    AttemptScope,
+    Charge,
+    Denial,
+    HealthStatus,
+    Meter,
+    Permit,
+    Quote,
+    TenantBudget,
+)
 from llmclient.state.limits import WINDOW, check_budget, check_limits, period_end
-from llmclient.state.waiting import Lines
+from llmclient.state.waiting import WaitQueues
 
 
 class CircuitTable(dict[str, Circuit]):
     """The circuits that have failed or were told to wait, by key. The caller holds a lock."""
 
-    def of(self, claim: Claim) -> list[Circuit]:
-        return [self[key] for key in (claim.endpoint, claim.credential) if key in self]
+    def of(self, scope: AttemptScope) -> list[Circuit]:
+        return [self[key] for key in (scope.endpoint, scope.credential) if key in self]
 
-    def start(self, claim: Claim, attempt: str, now: float) -> tuple[str, ...]:
+    def start(self, scope: AttemptScope, attempt: str, now: float) -> tuple[str, ...]:
         """Begin an attempt, and return the keys of the circuits that it probes until it ends."""
         probes: tuple[str, ...] = ()
-        for key in (claim.endpoint, claim.credential):
+        for key in (scope.endpoint, scope.credential):
             if key in self and self[key].start(attempt, now, until=math.inf):
                 probes += (key,)
         return probes
 
-    def end(self, claim: Claim, attempt: str, result: Result, now: float) -> Transition | None:
+    def end(self, scope: AttemptScope, attempt: str, result: AttemptResult, now: float) -> Transition | None:
         transition = None
-        keys = (claim.endpoint, claim.credential)
-        for key, outcome in zip(keys, breaker.outcomes(claim, result), strict=True):
+        keys = (scope.endpoint, scope.credential)
+        for key, outcome in zip(keys, breaker.outcomes(scope, result), strict=True):
             if key in self or outcome.kind == "failure":
                 transition = self.setdefault(key, Circuit()).end(attempt, outcome, now) or transition
         return transition
 
-    def pause(self, claim: Claim, until: float) -> None:
-        self.setdefault(claim.credential, Circuit()).spent_until = until
+    def pause(self, scope: AttemptScope, until: float) -> None:
+        self.setdefault(scope.credential, Circuit()).spent_until = until
 
     def sweep(self, now: float) -> None:
         for key, circuit in list(self.items()):
@@ -92,12 +102,12 @@ class MeterTable:
     def __init__(self) -> None:
         self._usage: dict[str, _Usage] = {}
 
-    def check(self, meters: tuple[Meter, ...], tokens: int, now: float) -> Refusal | None:
+    def check(self, meters: tuple[Meter, ...], tokens: int, now: float) -> Denial | None:
         for meter in meters:
             if usage := self._usage.get(meter.key):
                 usage.expire(now)
-                if refusal := check_limits(meter, usage, tokens, now):
-                    return refusal
+                if denial := check_limits(meter, usage, tokens, now):
+                    return denial
         return None
 
     def reserve(self, meters: tuple[Meter, ...], tokens: int, now: float) -> Slots:
@@ -156,7 +166,7 @@ class MemoryState:
     def __init__(
         self, clock: Callable[[], float] = time.monotonic, calendar: Callable[[], float] = time.time
     ) -> None:
-        self.lines = Lines()
+        self.lines = WaitQueues()
         self._clock = clock
         self._calendar = calendar
         self._lock = threading.RLock()
@@ -167,57 +177,59 @@ class MemoryState:
         self._sweep_at = -math.inf
 
     async def take(
-        self, claim: Claim, tokens: int, quote: Quote | None, last_resort: bool
-    ) -> Grant | Refusal:
+        self, scope: AttemptScope, tokens: int, quote: Quote | None, last_resort: bool
+    ) -> Permit | Denial:
         with self._lock:
             now = self._clock()
             if now > self._sweep_at:
                 self._sweep(now)
-            if refusal := breaker.check_circuits(self._circuits.of(claim), now, last_resort):
-                return refusal
+            if denial := breaker.check_circuits(self._circuits.of(scope), now, last_resort):
+                return denial
             account, allowance = None, 0
-            if claim.purse is not None and quote is not None:
+            if scope.tenant_budget is not None and quote is not None:
                 unix_time = self._calendar()
-                account = self._account(claim.purse, unix_time)
+                account = self._account(scope.tenant_budget, unix_time)
                 seconds_left = account.ends - unix_time
-                allowed = check_budget(claim.purse, quote, account.spent, account.reserved, seconds_left)
-                if isinstance(allowed, Refusal):
+                allowed = check_budget(
+                    scope.tenant_budget, quote, account.spent, account.reserved, seconds_left
+                )
+                if isinstance(allowed, Denial):
                     return allowed
                 allowance = allowed
-            if refusal := self._meters.check(claim.meters, tokens, now):
-                return refusal
+            if denial := self._meters.check(scope.meters, tokens, now):
+                return denial
 
-            receipt = _Receipt(str(next(self._attempts)), self._meters.reserve(claim.meters, tokens, now))
+            receipt = _Receipt(str(next(self._attempts)), self._meters.reserve(scope.meters, tokens, now))
             if account is not None and quote is not None:
                 receipt.account, receipt.reserved = account, quote.at(allowance)
                 account.reserved = account.reserved.plus(receipt.reserved)
-            return Grant(claim, self._circuits.start(claim, receipt.attempt, now), receipt, allowance)
+            return Permit(scope, self._circuits.start(scope, receipt.attempt, now), receipt, allowance)
 
-    def settle(self, grant: Grant, result: Result) -> None:
-        receipt: _Receipt = grant.receipt
+    def settle(self, permit: Permit, result: AttemptResult) -> None:
+        receipt: _Receipt = permit.receipt
         with self._lock:
             self._meters.release(receipt.slots, result.tokens)
             if (account := receipt.account) is not None:
                 account.reserved = account.reserved.minus(receipt.reserved)
                 account.spent = account.spent.plus(result.charge)
-            if transition := self._circuits.end(grant.claim, receipt.attempt, result, self._clock()):
-                transition.log(grant.claim)
+            if transition := self._circuits.end(permit.scope, receipt.attempt, result, self._clock()):
+                transition.log(permit.scope)
 
-    def pause(self, claim: Claim, seconds: float) -> None:
+    def pause(self, scope: AttemptScope, seconds: float) -> None:
         with self._lock:
-            self._circuits.pause(claim, self._clock() + seconds)
+            self._circuits.pause(scope, self._clock() + seconds)
 
-    def standing(self, claim: Claim) -> Standing:
+    def standing(self, scope: AttemptScope) -> HealthStatus:
         with self._lock:
-            return breaker.standing(self._circuits.of(claim), self._clock())
+            return breaker.standing(self._circuits.of(scope), self._clock())
 
     async def aclose(self) -> None:
         """There is nothing to close."""
 
-    def _account(self, purse: Purse, unix_time: float) -> _Account:
-        key = (purse.tenant, purse.per)
+    def _account(self, tenant_budget: TenantBudget, unix_time: float) -> _Account:
+        key = (tenant_budget.tenant, tenant_budget.per)
         if key not in self._accounts or self._accounts[key].ends <= unix_time:
-            self._accounts[key] = _Account(period_end(purse.per, unix_time))
+            self._accounts[key] = _Account(period_end(tenant_budget.per, unix_time))
         return self._accounts[key]
 
     def _sweep(self, now: float) -> None:

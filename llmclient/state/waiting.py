@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from typing import TypeVar
 
-from llmclient.core import runtime
+from llmclient import runtime
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Waiter:
             raise runtime.Expired
 
 
-class Lines:
+class WaitQueues:
     """A line for each key. One that is empty takes no memory.
 
     `remote` says that the first in line must wait for a server's answer before it can leave.

@@ -10,17 +10,16 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, Unpac
 
 from llmclient.calls.health import Health, Operation
 from llmclient.calls.lookup import EmbedOptions, ListOptions
-from llmclient.chain.options import Options
+from llmclient.calls.options import Options
 from llmclient.client import LlmClient
 from llmclient.core.policies import Timeouts
 from llmclient.core.prompt import Prompt
-from llmclient.core.response import Check, Preview, Response
-from llmclient.core.results import Embeddings, ModelInfo
+from llmclient.core.response import Check, Embeddings, ModelInfo, Preview, Response
 from llmclient.state.memory import MemoryState
 from llmclient.sync.iterators import SyncBulk, SyncStream
 from llmclient.sync.portal import Portal
 from llmclient.targets.pool import Providers
-from llmclient.targets.tenant import Tenant
+from llmclient.tenants.tenant import Tenant
 
 T = TypeVar("T")
 P = ParamSpec("P")

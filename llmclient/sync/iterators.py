@@ -8,10 +8,10 @@ from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
 from llmclient.calls.bulk import Bulk, BulkResult, HandedOver, Prompts
-from llmclient.core.errors import ClientClosedError, LlmError, ProviderError, StreamInterruptedError
 from llmclient.core.events import Event, TextEvent
 from llmclient.core.prompt import Prompt
 from llmclient.core.response import Response
+from llmclient.errors import ClientClosedError, LlmError, ProviderError, StreamInterruptedError
 from llmclient.stream import Stream
 from llmclient.sync.portal import Portal, ThreadCaller, is_from_signal_handler
 

@@ -26,9 +26,9 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import anyio
 from anyio.from_thread import BlockingPortal
 
-from llmclient.core import runtime
-from llmclient.core.callbacks import CALLER
-from llmclient.core.errors import ClientClosedError, ConfigurationError, LlmError
+from llmclient import runtime
+from llmclient.callbacks import CALLER
+from llmclient.errors import ClientClosedError, ConfigurationError, LlmError
 
 T = TypeVar("T")
 # A caller that has functions to run, or None when a job is done.

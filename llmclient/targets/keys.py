@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable
 from typing import TypeAlias
 
-from llmclient.core.callbacks import call_in_caller
-from llmclient.core.errors import AuthenticationError, ConfigurationError, LlmError, ProviderError
+from llmclient.callbacks import call_in_caller
 from llmclient.core.http import Authorizer, is_header_value
-from llmclient.core.runtime import Expired, within
 from llmclient.core.secrets import Key
+from llmclient.errors import AuthenticationError, ConfigurationError, LlmError, ProviderError
 from llmclient.providers.base import BearerToken, Provider
+from llmclient.runtime import Expired, within
 
 Credential: TypeAlias = Key | Authorizer
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from llmclient.core.errors import ConfigurationError
 from llmclient.core.policies import is_seconds
+from llmclient.errors import ConfigurationError
 from llmclient.providers.base import Provider
 
 

@@ -1,6 +1,7 @@
-"""A provider in its place in a chain."""
+"""A provider in its place in a chain, with its timeouts."""
 
 import functools
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -8,19 +9,51 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from llmclient import catalog
-from llmclient.core import codec
-from llmclient.core.policies import Breaker
-from llmclient.core.prices import Price, Tariff
+from llmclient import catalog, codec
+from llmclient.core.policies import Breaker, Timeouts
+from llmclient.core.prices import Price, PriceSource
 from llmclient.core.response import Usage
 from llmclient.core.secrets import body_secrets, header_secrets, secrets_in
 from llmclient.core.settings import merge
-from llmclient.core.version import VERSION
 from llmclient.providers.base import Provider
-from llmclient.state.interface import Claim, Meter
-from llmclient.targets.deadlines import Deadlines
+from llmclient.state.interface import AttemptScope, Meter
 from llmclient.targets.keys import Credential, find_key
 from llmclient.targets.pool import Share
+from llmclient.version import VERSION
+
+
+class Deadlines(msgspec.Struct, frozen=True):
+    connect: float = 5
+    first_content: float = 600
+    idle: float = 600
+    plain: float = 600  # The whole of a plain call.
+    streamed: float = math.inf  # The whole of a stream.
+
+    def under(self, timeout: float | Timeouts | None) -> "Deadlines":
+        """These, overridden by a `timeout` option."""
+        if timeout is None:
+            return self
+        if not isinstance(timeout, Timeouts):
+            return Deadlines(self.connect, timeout, timeout, timeout, self.streamed)
+        return Deadlines(
+            timeout.connect or self.connect,
+            timeout.first_content or self.first_content,
+            timeout.idle or self.idle,
+            timeout.attempt or self.plain,
+            timeout.attempt or self.streamed,
+        )
+
+    def for_queue(self, live: bool) -> float:
+        return min(self.first_content, self.streamed) if live else self.plain
+
+    def waits(self, live: bool, wire_stream: bool) -> tuple[float, float, float]:
+        """Seconds for the first content, for each gap, and for the whole attempt."""
+        if live:
+            return self.first_content, self.idle, self.streamed
+        return (
+            (self.first_content, self.idle, self.plain) if wire_stream else (math.inf, math.inf, self.plain)
+        )
+
 
 _HEADERS = {"content-type": "application/json", "user-agent": f"llmclient/{VERSION}"}
 _AUTH_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
@@ -66,10 +99,10 @@ class Target:
             self.masked = tuple(
                 {*self.secrets, *header_secrets(given_headers), *body_secrets(self.extra_body)}
             )
-        self.claim = self._claim(setup.breaker, twin)
+        self.scope = self._scope(setup.breaker, twin)
         # A set, since `+=` is not safe between threads.
-        self.in_flight = setup.in_flight.setdefault((setup.owner, self.claim.line, name, twin), set())
-        self.tariff = self._tariff(setup.prices)
+        self.in_flight = setup.in_flight.setdefault((setup.owner, self.scope.line, name, twin), set())
+        self.price_source = self._price_source(setup.prices)
         # A key that is given as text cannot change, so it is checked only once.
         self.fixed_key: Credential | None = None
 
@@ -84,7 +117,7 @@ class Target:
 
     @functools.cached_property
     def has_price(self) -> bool:
-        return self.tariff.cost(Usage(1, 1), None, time.time()) is not None
+        return self.price_source.cost(Usage(1, 1), None, time.time()) is not None
 
     def keyless(self, headers: Mapping[str, str]) -> dict[str, str]:
         """The operator's headers that may go along when a tenant pays."""
@@ -94,7 +127,7 @@ class Target:
             if name not in self._key_headers and name not in _ACCOUNT_HEADERS
         }
 
-    def _claim(self, breaker: Breaker | None, twin: int) -> Claim:
+    def _scope(self, breaker: Breaker | None, twin: int) -> AttemptScope:
         provider = self.provider
         endpoint = codec.digest(provider.base_url, provider.model)
         key = provider.api_key
@@ -103,16 +136,18 @@ class Target:
         whose = [self.name, getattr(key, "__qualname__", ""), twin] if changing else key
         credential = codec.digest(endpoint, whose, self.secrets)
         meters = () if provider.limits is None else (Meter(credential, provider.limits),)
-        return Claim(f"{self.name} ({provider.model})", endpoint, credential, breaker, meters, credential)
+        return AttemptScope(
+            f"{self.name} ({provider.model})", endpoint, credential, breaker, meters, credential
+        )
 
-    def _tariff(self, prices: Mapping[str, Price | str]) -> Tariff:
+    def _price_source(self, prices: Mapping[str, Price | str]) -> PriceSource:
         provider = self.provider
         given = (
             prices.get(f"{self.name}:{provider.model}") or prices.get(provider.model) or prices.get(self.name)
         )
         if isinstance(given, str):
             vendor, _, model = given.partition(":")
-            return Tariff(catalog.price_list(vendor), model, fixed=True)
+            return PriceSource(catalog.price_list(vendor), model, fixed=True)
         vendor_id = provider.vendor.priced_as if provider.is_vendors else None
         served = tuple((model, price) for model, price in prices.items() if isinstance(price, Price))
-        return Tariff(vendor_id, provider.model, given, by_served_model=served)
+        return PriceSource(vendor_id, provider.model, given, by_served_model=served)

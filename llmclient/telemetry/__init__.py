@@ -6,8 +6,8 @@ from typing import Any
 
 from llmclient.chain.call import Call
 from llmclient.chain.watch import Observer, Watch
-from llmclient.core.errors import ConfigurationError
-from llmclient.core.extras import needs_extra
+from llmclient.errors import ConfigurationError
+from llmclient.extras import needs_extra
 
 _CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 

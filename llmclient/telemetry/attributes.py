@@ -3,8 +3,8 @@
 from typing import Any, assert_never
 from urllib.parse import urlsplit
 
+from llmclient import codec
 from llmclient.chain.call import Call
-from llmclient.core import codec
 from llmclient.core.messages import ChatMessage, Media, Part, Reasoning, Text, ToolCall, ToolResult
 from llmclient.core.response import Response, Usage
 from llmclient.core.settings import SETTINGS

@@ -10,10 +10,10 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from llmclient.chain.call import Call
 from llmclient.core.response import Attempt, Response
-from llmclient.core.version import VERSION
 from llmclient.state.interface import log
 from llmclient.targets.target import Target
 from llmclient.telemetry import attributes
+from llmclient.version import VERSION
 
 _SECONDS = [0.01 * 2**power for power in range(14)]
 _TOKENS = [4**power for power in range(14)]

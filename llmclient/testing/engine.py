@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Mapping
 
-from llmclient.core import runtime
-from llmclient.core.errors import LlmError
+from llmclient import runtime
 from llmclient.core.http import HttpRequest
 from llmclient.core.messages import ChatMessage, Part, message_bytes, text_bytes
 from llmclient.core.response import Usage
 from llmclient.core.tools import tool_bytes
+from llmclient.errors import LlmError
 from llmclient.testing.format import FakeRequest, read_request, write_frame
 from llmclient.testing.script import Finish, Script, ScriptExhausted, Step, is_delay, is_function, steps_of
 

@@ -4,17 +4,17 @@ from typing import Any
 
 import msgspec
 
-from llmclient.core import codec
+from llmclient import codec
 from llmclient.core.events import CustomEvent
 from llmclient.core.http import HttpRequest
 from llmclient.core.messages import ChatMessage, Media, Reasoning, Text, ToolCall, ToolResult
 from llmclient.core.response import Usage
 from llmclient.core.storage import dump_messages, load_messages
 from llmclient.core.tools import Tool
+from llmclient.framing import Framer, JsonLines
 from llmclient.providers.decoder import Decoder
 from llmclient.testing.script import Finish, Frame
 from llmclient.translate.request import Request
-from llmclient.wire.framing import Framer, JsonLines
 
 _FRAMES = {kind.__name__: kind for kind in Frame.__args__}
 
@@ -76,7 +76,7 @@ def read_request(request: HttpRequest) -> FakeRequest:
 
 
 def write_frame(frame: Frame) -> bytes:
-    return codec.encode_mended([type(frame).__name__, frame])[0] + b"\n"
+    return codec.encode_fixing([type(frame).__name__, frame])[0] + b"\n"
 
 
 class FakeDecoder(Decoder):

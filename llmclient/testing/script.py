@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 import msgspec
 
-from llmclient.core import codec, errors
+from llmclient import codec, errors
 from llmclient.core.events import CustomEvent
 from llmclient.core.messages import ChatMessage, Media, Reasoning, Text, ToolCall
 from llmclient.core.response import FinishReason, Usage

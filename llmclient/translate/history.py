@@ -15,8 +15,7 @@ from typing import Any, TypeVar, assert_never
 import msgspec
 from msgspec.structs import replace
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError, UnsupportedError
+from llmclient import codec
 from llmclient.core.messages import (
     ChatMessage,
     Media,
@@ -32,7 +31,8 @@ from llmclient.core.messages import (
     sniff,
 )
 from llmclient.core.openai_shape import ANTHROPIC, GOOGLE, OPENROUTER
-from llmclient.core.tags import tagged
+from llmclient.core.prompt import tagged
+from llmclient.errors import InvalidRequestError, UnsupportedError
 from llmclient.translate.request import Request
 from llmclient.translate.system import name_in_text
 
@@ -47,7 +47,7 @@ def unsupported(what: str) -> UnsupportedError:
 
 def encode_for_wire(value: Any) -> tuple[bytes, bool]:
     try:
-        return codec.encode_mended(value)
+        return codec.encode_fixing(value)
     except (TypeError, RecursionError) as error:
         raise InvalidRequestError(f"a tool's schema or arguments are not JSON: {error}") from None
 

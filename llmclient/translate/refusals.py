@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llmclient.core import codec
-from llmclient.core.errors import BadRequestError, ContextLengthError, ProviderError
+from llmclient import codec
+from llmclient.errors import BadRequestError, ContextLengthError, ProviderError
 from llmclient.translate.quirks import DEFAULTS, LEVELS, Quirks
 from llmclient.translate.request import Request
 

@@ -1,7 +1,7 @@
 """Rewriting JSON schemas into forms that a provider takes.
 
 An output's schema is fitted to a dialect, by a table of each dialect's limits. A tool's schema, as pydantic,
-zod and MCP servers write them, only loses the forms that vendors refuse. Either way, the rewritten schema says
+zod and MCP servers write them, only loses the forms that vendors refuse. Either way, the new schema says
 in words what it leaves off, and the local check is always of the caller's own.
 """
 
@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
+from llmclient import codec
 from llmclient.core.messages import ChatMessage, ToolCall, rename_arguments
 from llmclient.core.output import WRAPPER_KEY, Output
 from llmclient.core.schemas import Schema, follow, map_schemas, modernize
 from llmclient.core.tools import Tool
+from llmclient.errors import InvalidRequestError
 from llmclient.translate.history import encode_for_wire, unsupported
 from llmclient.translate.request import Request
 

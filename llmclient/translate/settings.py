@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from llmclient.core import codec
-from llmclient.core.errors import InvalidRequestError
+from llmclient import codec
 from llmclient.core.output import Output
 from llmclient.core.settings import WIRE_SETTINGS
 from llmclient.core.tools import Tool
+from llmclient.errors import InvalidRequestError
 from llmclient.translate.history import note_unless_cached, unsupported
 from llmclient.translate.quirks import LEVELS
 from llmclient.translate.request import Request

@@ -25,8 +25,8 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.connector import Connection
 from yarl import URL
 
-from llmclient.core.errors import ClientClosedError, ConfigurationError, LlmError
 from llmclient.core.http import HttpRequest
+from llmclient.errors import ClientClosedError, ConfigurationError, LlmError
 from llmclient.transport.environment import IDLE_SECONDS, keep_alive, proxy_for, tls_context
 from llmclient.transport.failures import connect_timeout, connection_failure
 from llmclient.transport.guard import Guard, Resolver, may_reach_tenant

@@ -11,7 +11,7 @@ import math
 from types import TracebackType
 from typing import Any, Protocol
 
-from llmclient.core.runtime import Expired, Runtime, cancel_scope
+from llmclient.runtime import Expired, Runtime, cancel_scope
 
 
 class ReadTimer(Protocol):

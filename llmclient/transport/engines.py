@@ -6,10 +6,10 @@ import os
 from collections.abc import Collection
 from typing import Any
 
-from llmclient.core import runtime
-from llmclient.core.errors import ConfigurationError
+from llmclient import runtime
 from llmclient.core.http import Engine
 from llmclient.core.policies import is_count
+from llmclient.errors import ConfigurationError
 from llmclient.transport.guard import Guard
 from llmclient.transport.per_loop import PerLoop
 

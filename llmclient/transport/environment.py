@@ -7,8 +7,8 @@ import socket
 import ssl
 from urllib.parse import urlsplit
 
-from llmclient.core.errors import ConfigurationError
-from llmclient.core.runtime import load_once
+from llmclient.errors import ConfigurationError
+from llmclient.runtime import load_once
 
 # Probe after a minute of silence: NATs drop idle connections while a model thinks.
 _KEEPALIVE_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [

@@ -5,7 +5,7 @@ import re
 import socket
 import ssl
 
-from llmclient.core.errors import ForbiddenHostError, ProviderError, ProviderTimeoutError, UnavailableError
+from llmclient.errors import ForbiddenHostError, ProviderError, ProviderTimeoutError, UnavailableError
 
 
 def connect_timeout(seconds: float) -> ProviderError:

@@ -7,8 +7,8 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
 from weakref import WeakValueDictionary
 
-from llmclient.core.errors import ConfigurationError, ForbiddenHostError
 from llmclient.core.http import HttpRequest
+from llmclient.errors import ConfigurationError, ForbiddenHostError
 
 _LOOKUPS_PER_HOST = 4
 _ENGINE_HEADERS = ("host", "content-length", "content-type", "accept", "accept-encoding", "user-agent")

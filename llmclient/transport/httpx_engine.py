@@ -19,14 +19,14 @@ import anyio
 import httpcore  # noqa: F401  httpx imports it for its first transport, which would stall the loop.
 import httpx
 
-from llmclient.core.errors import (
+from llmclient.core.http import HttpRequest
+from llmclient.errors import (
     ClientClosedError,
     ConfigurationError,
     InvalidResponseError,
     LlmError,
     ProviderTimeoutError,
 )
-from llmclient.core.http import HttpRequest
 from llmclient.transport.environment import IDLE_SECONDS, keep_alive, proxy_for, tls_context
 from llmclient.transport.failures import connect_timeout, connection_failure
 from llmclient.transport.guard import Guard, Resolver, may_reach_tenant

@@ -4,8 +4,8 @@ import math
 
 import anyio
 
-from llmclient.core.errors import InvalidResponseError
 from llmclient.core.http import HttpRequest
+from llmclient.errors import InvalidResponseError
 from llmclient.transport.guard import Guard
 
 # After this many bytes, a reply lets other tasks run. A compressed one could otherwise be read for minutes

@@ -5,8 +5,8 @@ import weakref
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-from llmclient.core import runtime
-from llmclient.core.errors import ConfigurationError
+from llmclient import runtime
+from llmclient.errors import ConfigurationError
 
 
 class Closeable(Protocol):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmclient import InvalidResponseError, LlmClient, StreamInterruptedError
-from llmclient.wire.event_stream import EventStream
+from llmclient.framing import EventStream
 from tests.support.calls import ask
 from tests.support.canned import canned
 from tests.support.converse import BEDROCK, frame, prelude

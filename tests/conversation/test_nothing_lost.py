@@ -18,7 +18,7 @@ from llmclient import (
     load_messages,
     provider,
 )
-from llmclient.chain.options import OPTIONS
+from llmclient.calls.options import OPTIONS
 from llmclient.providers.vendors import VENDORS
 from tests.conversation.scripted import PNG, preview, tide, turns, user, wind
 from tests.support.calls import codes

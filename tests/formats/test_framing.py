@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmclient import LlmClient, StreamInterruptedError, Usage
-from llmclient.wire.framing import ServerSentEvents
+from llmclient.framing import ServerSentEvents
 from tests.formats.reading import failure, read
 from tests.support.canned import canned
 from tests.support.formats import ANTHROPIC, CHAT, FORMATS, OLLAMA, sse

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmclient.state.interface import Quote, Refusal
+from llmclient.state.interface import Denial, Quote
 from tests.state.world import HEALTHY, attempt, budgeted, charged, fixed, granted, take
 
 DAY = 86_400
@@ -10,11 +10,11 @@ DAY = 86_400
 
 async def test_a_reservation_counts_until_its_charge_takes_its_place(world):
     one, other, shop = world.worker(), world.worker(), budgeted(tokens=100)
-    grant = await granted(one, shop, fixed(70))
-    assert await take(other, shop, fixed(31)) == Refusal("reserved", None)
-    one.settle(grant, charged(20))
+    permit = await granted(one, shop, fixed(70))
+    assert await take(other, shop, fixed(31)) == Denial("reserved", None)
+    one.settle(permit, charged(20))
     await world.deliver()
-    assert await take(other, shop, fixed(81)) == Refusal("budget", 300)
+    assert await take(other, shop, fixed(81)) == Denial("budget", 300)
     await granted(other, shop, fixed(80))
     await granted(other, budgeted(tokens=100, tenant="cafe"), fixed(100))
 
@@ -22,12 +22,12 @@ async def test_a_reservation_counts_until_its_charge_takes_its_place(world):
 async def test_an_open_ended_answer_is_allowed_what_is_left(world):
     state, shop = world.worker(), budgeted(tokens=5000, nanos=1000)
     quote = Quote(tokens=10, nanos=100, nanos_per_token=7, least=16, most=8192)
-    grant = await granted(state, shop, quote)
-    assert grant.allowance == 128
-    state.settle(grant, charged(4970, 0))
-    grant = await granted(state, shop, quote)
-    assert grant.allowance == 20
-    state.settle(grant, charged(5, 0))
+    permit = await granted(state, shop, quote)
+    assert permit.allowance == 128
+    state.settle(permit, charged(4970, 0))
+    permit = await granted(state, shop, quote)
+    assert permit.allowance == 20
+    state.settle(permit, charged(5, 0))
     assert (await take(state, shop, quote)).reason == "budget"
 
 
@@ -54,16 +54,16 @@ async def test_a_new_period_starts_afresh(world, per, left, next_period):
     await attempt(state, shop, charged(60), fixed(60))
     late = await granted(state, shop, fixed(40))
     await world.advance(left - 1)
-    assert await take(state, shop, fixed(41)) == Refusal("budget", 1)
+    assert await take(state, shop, fixed(41)) == Denial("budget", 1)
     await world.advance(1)
     state.settle(late, charged(40))  # It belongs to the period that has ended.
     await attempt(state, shop, charged(100), fixed(100))
-    assert await take(state, shop, fixed(1)) == Refusal("budget", next_period)
+    assert await take(state, shop, fixed(1)) == Denial("budget", next_period)
 
 
 async def test_a_call_that_a_limit_refuses_reserves_nothing(world):
     state, shop = world.worker(), budgeted(tokens=100, concurrency=1)
-    grant = await granted(state, shop, fixed(10))
+    permit = await granted(state, shop, fixed(10))
     assert (await take(state, shop, fixed(90))).reason == "concurrency"
-    state.settle(grant, HEALTHY)
+    state.settle(permit, HEALTHY)
     await granted(state, shop, fixed(100))

@@ -3,10 +3,10 @@
 from datetime import UTC, datetime
 
 from llmclient import Breaker, Limits, MemoryState
-from llmclient.state.interface import Charge, Claim, Grant, Meter, Purse, Quote, Result
+from llmclient.state.interface import AttemptResult, AttemptScope, Charge, Meter, Permit, Quote, TenantBudget
 
 START = datetime(2028, 2, 28, 23, 55, tzinfo=UTC).timestamp()
-HEALTHY, NEUTRAL, DOWN = Result("healthy"), Result("neutral"), Result("endpoint")
+HEALTHY, NEUTRAL, DOWN = AttemptResult("healthy"), AttemptResult("neutral"), AttemptResult("endpoint")
 BREAKER = Breaker(failures=3, rest=60)
 
 
@@ -28,15 +28,15 @@ class World:
         self.now += seconds
 
 
-def claim(key="key", breaker=BREAKER, tenant=None, own=None, purse=None, **limits):
+def scope(key="key", breaker=BREAKER, tenant=None, own=None, tenant_budget=None, **limits):
     meters = (Meter(key, Limits(**limits)),) if limits else ()
     if own is not None:
         meters += (Meter(f"tenant.{tenant}", own, own=True),)
-    return Claim("acme (model)", "endpoint", key, breaker, meters, key, tenant, purse)
+    return AttemptScope("acme (model)", "endpoint", key, breaker, meters, key, tenant, tenant_budget)
 
 
 def budgeted(tokens=None, nanos=None, per="day", tenant="shop", **more):
-    return claim(tenant=tenant, purse=Purse(tenant, per, tokens, nanos), **more)
+    return scope(tenant=tenant, tenant_budget=TenantBudget(tenant, per, tokens, nanos), **more)
 
 
 def fixed(tokens=0, nanos=0):
@@ -45,19 +45,19 @@ def fixed(tokens=0, nanos=0):
 
 
 def charged(tokens=0, nanos=0):
-    return Result("healthy", tokens, charge=Charge(tokens, nanos))
+    return AttemptResult("healthy", tokens, charge=Charge(tokens, nanos))
 
 
-async def take(state, claim, quote=None, tokens=0, last_resort=False):
-    return await state.take(claim, tokens, quote, last_resort)
+async def take(state, scope, quote=None, tokens=0, last_resort=False):
+    return await state.take(scope, tokens, quote, last_resort)
 
 
-async def granted(state, claim, quote=None, **more):
-    grant = await take(state, claim, quote, **more)
-    assert isinstance(grant, Grant), grant
-    return grant
+async def granted(state, scope, quote=None, **more):
+    permit = await take(state, scope, quote, **more)
+    assert isinstance(permit, Permit), permit
+    return permit
 
 
-async def attempt(state, claim, result, quote=None, times=1, **more):
+async def attempt(state, scope, result, quote=None, times=1, **more):
     for _ in range(times):
-        state.settle(await granted(state, claim, quote, **more), result)
+        state.settle(await granted(state, scope, quote, **more), result)

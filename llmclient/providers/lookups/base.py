@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 
+from llmclient.framing import Framer, WholeBody
 from llmclient.providers.decoder import Decoder
 from llmclient.providers.draft import Draft
 from llmclient.providers.failures import read_failure
 from llmclient.translate.request import Request
-from llmclient.wire.framing import Framer, WholeBody
 
 _LONGEST_ERROR = 65_536
 _MAY_BE_FAILURE = re.compile(rb'"(error|base_resp|success)"')  # Gateways send errors under status 200.

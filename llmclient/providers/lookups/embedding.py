@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from llmclient.core.errors import BAD_ANSWER
+from llmclient.errors import BAD_ANSWER
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import malformed
 

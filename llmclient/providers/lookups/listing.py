@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from llmclient.core.policies import is_count
-from llmclient.core.results import ModelInfo
+from llmclient.core.response import ModelInfo
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import malformed
 

@@ -14,7 +14,7 @@ connection.py   The I/O: one sender for each event loop, over redis-py.
 lua/            The script. Start at main.lua.
 """
 
-from llmclient.core.extras import needs_extra
+from llmclient.extras import needs_extra
 
 with needs_extra("redis", "RedisState"):
     from llmclient.state.redis.state import RedisState

@@ -24,8 +24,8 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ResponseError
 
-from llmclient.core.errors import ConfigurationError
 from llmclient.core.secrets import scrub
+from llmclient.errors import ConfigurationError
 from llmclient.state.redis.protocol import DAY, Acquire, Batch, Decision, Reply, calendar
 from llmclient.state.redis.worker import BATCH_SIZE, Worker
 
@@ -196,7 +196,7 @@ class Link:
         try:
             return await future
         except asyncio.CancelledError:
-            # The grant may have come just before the cancellation.
+            # The permit may have come just before the cancellation.
             decision = future.result() if future.done() and not future.cancelled() else None
             if decision is not None and decision.reason is None:
                 self._worker.release_unused(acquire.lease)

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from llmclient.state import breaker
 from llmclient.state.breaker import Circuit, Outcome, Transition
-from llmclient.state.interface import Charge, Claim, Quote, Reason, Result
+from llmclient.state.interface import AttemptResult, AttemptScope, Charge, Quote, Reason
 from llmclient.state.limits import period_end
 
 FORMAT = 1
@@ -87,7 +87,7 @@ class Lease(msgspec.Struct, omit_defaults=True):
     tokens: int
     health: tuple[str, str]  # The endpoint's key and the credential's.
     meters: list[Limit]
-    purse: Account | None = None
+    tenant_budget: Account | None = None
     reserved: Charge | None = None
     ends: int | None = None  # When the budget's period ends, on the server's clock.
 
@@ -95,12 +95,12 @@ class Lease(msgspec.Struct, omit_defaults=True):
         keys = [*self.health]
         for meter in self.meters:
             keys += (f"{meter.key}:busy", f"{meter.key}:window", f"{meter.key}:tokens", f"{meter.key}:queue")
-        if (purse := self.purse) is not None:
-            keys += (purse.key, f"{purse.key}:leases", f"{purse.key}:queue")
+        if (tenant_budget := self.tenant_budget) is not None:
+            keys += (tenant_budget.key, f"{tenant_budget.key}:leases", f"{tenant_budget.key}:queue")
         return keys
 
     def queues(self) -> list[str]:
-        return [f"{limit.key}:queue" for limit in (*self.meters, self.purse) if limit is not None]
+        return [f"{limit.key}:queue" for limit in (*self.meters, self.tenant_budget) if limit is not None]
 
 
 class Names:
@@ -109,8 +109,8 @@ class Names:
     def __init__(self, prefix: str) -> None:
         self.prefix = f"{{{prefix}}}:v{FORMAT}:"
 
-    def health(self, claim: Claim) -> tuple[str, str]:
-        return f"{self.prefix}health:{claim.endpoint}", f"{self.prefix}health:{claim.credential}"
+    def health(self, scope: AttemptScope) -> tuple[str, str]:
+        return f"{self.prefix}health:{scope.endpoint}", f"{self.prefix}health:{scope.credential}"
 
     def health_among(self, keys: set[str]) -> set[str]:
         start = f"{self.prefix}health:"
@@ -125,16 +125,18 @@ class Names:
     def wakeup_key(self, worker: str) -> str:
         return f"{self.prefix}bell:{worker}"
 
-    def lease(self, name: str, began: float, claim: Claim, tokens: int) -> Lease:
-        lease = Lease(name, millis(began), _tokens(tokens), self.health(claim), [])
-        for meter in claim.meters:
+    def lease(self, name: str, began: float, scope: AttemptScope, tokens: int) -> Lease:
+        lease = Lease(name, millis(began), _tokens(tokens), self.health(scope), [])
+        for meter in scope.meters:
             key, limits = f"{self.prefix}limit:{meter.key}", meter.limits
             lease.meters.append(
                 Limit(key, limits.concurrency, limits.requests_per_minute, limits.tokens_per_minute)
             )
-        if (purse := claim.purse) is not None:
-            caps = [None if cap is None else str(cap) for cap in (purse.tokens, purse.nanos)]
-            lease.purse = Account(f"{self.prefix}budget:{purse.tenant}:{purse.per}", purse.per, *caps)
+        if (tenant_budget := scope.tenant_budget) is not None:
+            caps = [None if cap is None else str(cap) for cap in (tenant_budget.tokens, tenant_budget.nanos)]
+            lease.tenant_budget = Account(
+                f"{self.prefix}budget:{tenant_budget.tenant}:{tenant_budget.per}", tenant_budget.per, *caps
+            )
         return lease
 
 
@@ -159,12 +161,12 @@ class Settle(msgspec.Struct, tag="settle", omit_defaults=True):
     unsent: bool = False  # The attempt was never made, so not even a request is counted.
 
     @classmethod
-    def of(cls, lease: Lease, at: float, claim: Claim, result: Result) -> "Settle":
+    def of(cls, lease: Lease, at: float, scope: AttemptScope, result: AttemptResult) -> "Settle":
         charge = Charge(_tokens(result.charge.tokens), max(0, min(result.charge.nanos, _MOST_NANOS)))
         settle = cls(lease, millis(at), charge, ())
         if result.tokens is not None:
             settle.tokens = _tokens(result.tokens)
-        for outcome in breaker.outcomes(claim, result):
+        for outcome in breaker.outcomes(scope, result):
             if outcome.kind == "failure":
                 settle.keep = millis(max(outcome.hold, outcome.rest or 0) + breaker.FORGET_AFTER)
                 rest = outcome.rest and millis(outcome.rest)
@@ -303,7 +305,7 @@ class Batch(msgspec.Struct):
 
 
 class Decision(msgspec.Struct):
-    """The answer to an `Acquire`, which is a grant unless it has a reason.
+    """The answer to an `Acquire`, which is a permit unless it has a reason.
 
     The script decides on limits and the budget. The worker then adds what the breaker says.
     """

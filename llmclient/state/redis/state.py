@@ -6,17 +6,17 @@ import os
 import threading
 import weakref
 
-from llmclient.core import runtime
-from llmclient.core.errors import ConfigurationError
+from llmclient import runtime
 from llmclient.core.policies import is_seconds
-from llmclient.state.interface import Claim, Grant, Quote, Refusal, Result, Standing
+from llmclient.errors import ConfigurationError
+from llmclient.state.interface import AttemptResult, AttemptScope, Denial, HealthStatus, Permit, Quote
 from llmclient.state.redis.connection import Address, Link
 from llmclient.state.redis.protocol import Acquire, Names, bounded
 from llmclient.state.redis.worker import Worker
-from llmclient.state.waiting import Lines
+from llmclient.state.waiting import WaitQueues
 from llmclient.transport.per_loop import PerLoop
 
-_UNCHECKED = Refusal("unchecked", None)
+_UNCHECKED = Denial("unchecked", None)
 
 
 class RedisState:
@@ -41,7 +41,7 @@ class RedisState:
                     f"RedisState's {name} must be a positive number of seconds, not {value!r}"
                 )
         self._prefix, self._timeout, self._lease = prefix, timeout, lease
-        self.lines = Lines(remote=True)
+        self.lines = WaitQueues(remote=True)
         self._lock = threading.RLock()
         self._begin()
 
@@ -49,35 +49,35 @@ class RedisState:
         return f"RedisState({self._address.place!r}, prefix={self._prefix!r})"
 
     async def take(
-        self, claim: Claim, tokens: int, quote: Quote | None, last_resort: bool
-    ) -> Grant | Refusal:
+        self, scope: AttemptScope, tokens: int, quote: Quote | None, last_resort: bool
+    ) -> Permit | Denial:
         running = runtime.current()
         link = self._links.peek(running) or await self._open(running)
         worker = self._worker
-        if refusal := worker.check_health(claim, last_resort):
-            return refusal
-        lease = worker.names.lease(worker.new_id(), worker.clock(), claim, tokens)
-        acquire = Acquire(lease, quote and bounded(quote), last_resort, worker.waitlist.is_waiting(claim))
+        if denial := worker.check_health(scope, last_resort):
+            return denial
+        lease = worker.names.lease(worker.new_id(), worker.clock(), scope, tokens)
+        acquire = Acquire(lease, quote and bounded(quote), last_resort, worker.waitlist.is_waiting(scope))
         if acquire.waiting:
-            worker.waitlist.add(claim, lease.queues())
+            worker.waitlist.add(scope, lease.queues())
         if not worker.is_known_away and (decision := await link.acquire(acquire)) is not None:
-            return worker.accept(claim, acquire, decision)
+            return worker.accept(scope, acquire, decision)
         link.keep_trying()
-        if claim.purse is not None:
+        if scope.tenant_budget is not None:
             return _UNCHECKED
-        return worker.take_locally(claim, acquire.lease, last_resort)
+        return worker.take_locally(scope, acquire.lease, last_resort)
 
-    def settle(self, grant: Grant, result: Result) -> None:
-        self._worker.settle(grant, result)
+    def settle(self, permit: Permit, result: AttemptResult) -> None:
+        self._worker.settle(permit, result)
         self._send()
 
-    def pause(self, claim: Claim, seconds: float) -> None:
-        self._worker.pause(claim, seconds)
+    def pause(self, scope: AttemptScope, seconds: float) -> None:
+        self._worker.pause(scope, seconds)
         self._send()
 
-    def standing(self, claim: Claim) -> Standing:
+    def standing(self, scope: AttemptScope) -> HealthStatus:
         """The health that this process last saw."""
-        return self._worker.standing(claim)
+        return self._worker.standing(scope)
 
     async def aclose(self) -> None:
         """Send what is owed, and close this loop's connections. Later calls open new ones."""

@@ -29,7 +29,7 @@ import msgspec
 
 from llmclient.state import breaker
 from llmclient.state.breaker import NEUTRAL, Circuit, Transition
-from llmclient.state.interface import Charge, Claim, Grant, Refusal, Result, Standing, log
+from llmclient.state.interface import AttemptResult, AttemptScope, Charge, Denial, HealthStatus, Permit, log
 from llmclient.state.limits import WINDOW
 from llmclient.state.memory import CircuitTable, MeterTable, Slots
 from llmclient.state.redis.protocol import (
@@ -51,7 +51,7 @@ from llmclient.state.redis.protocol import (
     millis,
     replay,
 )
-from llmclient.state.waiting import Lines
+from llmclient.state.waiting import WaitQueues
 
 BATCH_SIZE = 200  # Redis serves nobody else while a script runs.
 MOST_ACCOUNTS = 50_000
@@ -68,13 +68,15 @@ class Receipt(msgspec.Struct):
 
 class _Pending(NamedTuple):
     update: Update
-    claim: Claim | None = None  # If the update opens or closes a circuit, that is logged for this claim.
+    scope: AttemptScope | None = (
+        None  # If the update opens or closes a circuit, that is logged for this scope.
+    )
 
 
 class Worker:
     """The attempts that this process holds, the updates that it owes, and whether Redis is there."""
 
-    def __init__(self, names: Names, lines: Lines, place: str, lease: float, timeout: float) -> None:
+    def __init__(self, names: Names, lines: WaitQueues, place: str, lease: float, timeout: float) -> None:
         self.names = names
         self.pid = os.getpid()
         self.id = secrets.token_hex(8)
@@ -123,25 +125,25 @@ class Worker:
 
     # What calls do.
 
-    def check_health(self, claim: Claim, last_resort: bool) -> Refusal | None:
+    def check_health(self, scope: AttemptScope, last_resort: bool) -> Denial | None:
         """Why the circuits that were last seen forbid an attempt, or None if they do not."""
         with self._lock:
-            refusal = breaker.check_circuits(self._circuits.of(claim), self.clock(), last_resort)
-            if refusal is not None and refusal.reason == "resting":
+            denial = breaker.check_circuits(self._circuits.of(scope), self.clock(), last_resort)
+            if denial is not None and denial.reason == "resting":
                 # Another worker may see it recover, so the next batch asks for its records.
-                self._watched.update(self.names.health(claim))
-            return refusal
+                self._watched.update(self.names.health(scope))
+            return denial
 
-    def standing(self, claim: Claim) -> Standing:
+    def standing(self, scope: AttemptScope) -> HealthStatus:
         with self._lock:
-            return breaker.standing(self._circuits.of(claim), self.clock())
+            return breaker.standing(self._circuits.of(scope), self.clock())
 
-    def accept(self, claim: Claim, acquire: Acquire, decision: Decision) -> Grant | Refusal:
-        """Turn a decision into a refusal, or into a grant that is held here until it is settled."""
+    def accept(self, scope: AttemptScope, acquire: Acquire, decision: Decision) -> Permit | Denial:
+        """Turn a decision into a denial, or into a permit that is held here until it is settled."""
         if decision.reason is not None:
             wait = None if decision.wait is None else decision.wait / 1000
-            meter = None if decision.meter is None else claim.meters[decision.meter]
-            return Refusal(decision.reason, wait, meter)
+            meter = None if decision.meter is None else scope.meters[decision.meter]
+            return Denial(decision.reason, wait, meter)
         lease = acquire.lease
         if acquire.quote is not None:
             lease.reserved, lease.ends = acquire.quote.at(decision.allowance), decision.ends
@@ -149,36 +151,36 @@ class Worker:
             for key in decision.probes:
                 circuit = self._circuits.setdefault(key, Circuit())
                 circuit.probe, circuit.probe_until = lease.id, math.inf
-            receipt = self._hold(claim, lease, decision.probes, shared=True)
-        return Grant(claim, decision.probes, receipt, decision.allowance)
+            receipt = self._hold(scope, lease, decision.probes, shared=True)
+        return Permit(scope, decision.probes, receipt, decision.allowance)
 
-    def take_locally(self, claim: Claim, lease: Lease, last_resort: bool) -> Grant | Refusal:
+    def take_locally(self, scope: AttemptScope, lease: Lease, last_resort: bool) -> Permit | Denial:
         """Decide without Redis, from this process's own circuits and counts."""
         with self._lock:
             now = self.clock()
-            refusal = self.check_health(claim, last_resort)
-            if refusal := refusal or self._meters.check(claim.meters, lease.tokens, now):
-                return refusal
-            probes = self._circuits.start(claim, lease.id, now)
-            return Grant(claim, probes, self._hold(claim, lease, probes, shared=False))
+            denial = self.check_health(scope, last_resort)
+            if denial := denial or self._meters.check(scope.meters, lease.tokens, now):
+                return denial
+            probes = self._circuits.start(scope, lease.id, now)
+            return Permit(scope, probes, self._hold(scope, lease, probes, shared=False))
 
-    def settle(self, grant: Grant, result: Result) -> None:
-        receipt: Receipt = grant.receipt
-        lease, claim, now = receipt.lease, grant.claim, self.clock()
-        update = Settle.of(lease, now, claim, result)
+    def settle(self, permit: Permit, result: AttemptResult) -> None:
+        receipt: Receipt = permit.receipt
+        lease, scope, now = receipt.lease, permit.scope, self.clock()
+        update = Settle.of(lease, now, scope, result)
         with self._lock:
             if receipt.settled:
                 return
             receipt.settled = True
             self._held.pop(lease.id, None)
             self._meters.release(receipt.slots, result.tokens)
-            transition = self._circuits.end(claim, lease.id, result, now)
+            transition = self._circuits.end(scope, lease.id, result, now)
             if not self.away:
                 # The order of events in Redis decides which worker logs a transition.
-                self._outbox.append(_Pending(update, claim))
+                self._outbox.append(_Pending(update, scope))
                 return
             if transition is not None:
-                transition.log(claim)
+                transition.log(scope)
             if receipt.shared:
                 self._outbox.append(_Pending(update))
             elif any(meter.requests or meter.tokens for meter in lease.meters):
@@ -187,12 +189,12 @@ class Worker:
                 while self._unshared[0].at < millis(now - WINDOW):
                     self._unshared.popleft()
 
-    def pause(self, claim: Claim, seconds: float) -> None:
+    def pause(self, scope: AttemptScope, seconds: float) -> None:
         with self._lock:
             now = self.clock()
-            self._circuits.pause(claim, now + seconds)
+            self._circuits.pause(scope, now + seconds)
             if not self.away:
-                key, keep = self.names.health(claim)[1], millis(seconds + breaker.FORGET_AFTER)
+                key, keep = self.names.health(scope)[1], millis(seconds + breaker.FORGET_AFTER)
                 self._outbox.append(_Pending(Pause(key, millis(now), millis(seconds), keep)))
 
     def release_unused(self, lease: Lease) -> None:
@@ -264,10 +266,10 @@ class Worker:
         with self._lock:
             circuits, transitions = self._replay(reply)
             while self._first < batch.first + len(batch.updates):
-                update, claim = self._outbox.popleft()
+                update, scope = self._outbox.popleft()
                 self._first += 1
-                if claim is not None and isinstance(update, Settle) and update.lease.id in transitions:
-                    transitions[update.lease.id].log(claim)
+                if scope is not None and isinstance(update, Settle) and update.lease.id in transitions:
+                    transitions[update.lease.id].log(scope)
             if circuits or self._circuits:
                 self._copy_circuits(batch.health, circuits, reply.now)
                 for acquire in batch.acquires:
@@ -294,15 +296,15 @@ class Worker:
                 )
                 self.wake()
 
-    def _hold(self, claim: Claim, lease: Lease, probes: tuple[str, ...], shared: bool) -> Receipt:
+    def _hold(self, scope: AttemptScope, lease: Lease, probes: tuple[str, ...], shared: bool) -> Receipt:
         now = self.clock()
         if now - self._swept_at > WINDOW:
             self._swept_at = now
             self._circuits.sweep(now)
             self._meters.sweep(now)
         lease.began = millis(now)
-        receipt = Receipt(lease, self._meters.reserve(claim.meters, lease.tokens, now), shared)
-        if lease.meters or lease.purse or probes:
+        receipt = Receipt(lease, self._meters.reserve(scope.meters, lease.tokens, now), shared)
+        if lease.meters or lease.tenant_budget or probes:
             self._held[lease.id] = receipt
         return receipt
 
@@ -331,9 +333,9 @@ class Worker:
             return
         own = {self.names.digest_in(key): circuits[key] for key in lease.health if key in circuits}
         decision.probes = tuple(key for key, circuit in own.items() if circuit.probe == lease.id)
-        if refusal := breaker.check_circuits(list(own.values()), reply.now, acquire.last_resort, lease.id):
-            reply.decisions[lease.id] = Decision(refusal.reason, refusal.wait)
-            if decision.reason is None and (lease.meters or lease.purse or decision.probes):
+        if denial := breaker.check_circuits(list(own.values()), reply.now, acquire.last_resort, lease.id):
+            reply.decisions[lease.id] = Decision(denial.reason, denial.wait)
+            if decision.reason is None and (lease.meters or lease.tenant_budget or decision.probes):
                 self.release_unused(lease)
 
     def _copy_circuits(self, keys: set[str], circuits: dict[str, Circuit], server_now: int) -> None:
@@ -384,7 +386,7 @@ class Worker:
 class Waitlist:
     """Which of this process's lines wait in which of the server's queues."""
 
-    def __init__(self, lines: Lines) -> None:
+    def __init__(self, lines: WaitQueues) -> None:
         self._lines = lines
         self._lock = threading.RLock()
         self._queues: dict[str, set[tuple[str, str | None]]] = {}
@@ -392,13 +394,13 @@ class Waitlist:
     def __bool__(self) -> bool:
         return bool(self._queues)
 
-    def is_waiting(self, claim: Claim) -> bool:
-        return (claim.line, claim.tenant) in self._lines.open
+    def is_waiting(self, scope: AttemptScope) -> bool:
+        return (scope.line, scope.tenant) in self._lines.open
 
-    def add(self, claim: Claim, queues: Iterable[str]) -> None:
+    def add(self, scope: AttemptScope, queues: Iterable[str]) -> None:
         with self._lock:
             for queue in queues:
-                self._queues.setdefault(queue, set()).add((claim.line, claim.tenant))
+                self._queues.setdefault(queue, set()).add((scope.line, scope.tenant))
 
     def wake(self, queue: str | None) -> list[str]:
         """Wake the calls that wait in one queue or in all. Returns the queues where none waits any more."""

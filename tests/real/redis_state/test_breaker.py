@@ -4,13 +4,13 @@ import asyncio
 import json
 import threading
 
-from llmclient.state.interface import Grant, Refusal, Standing
+from llmclient.state.interface import Denial, HealthStatus, Permit
 from tests.real.redis_state.test_leases import SHOP, account, counts
 from tests.real.redis_state.test_traffic import round_trips
-from tests.state.world import DOWN, HEALTHY, START, attempt, claim, fixed, granted, take
+from tests.state.world import DOWN, HEALTHY, START, attempt, fixed, granted, scope, take
 from tests.support.calls import until
 
-PLAIN = claim()
+PLAIN = scope()
 RECORD = "{llmclient}:v1:health:endpoint"
 
 
@@ -18,29 +18,29 @@ async def test_of_many_calls_that_race_for_a_probe_one_gets_it(world):
     await attempt(world.worker(), PLAIN, DOWN, times=3)
     await world.advance(60)
     verdicts = await asyncio.gather(*[take(state, PLAIN) for state in [world.worker() for _ in range(8)] * 5])
-    assert [each.probes for each in verdicts if isinstance(each, Grant)] == [("endpoint",)]
-    assert verdicts.count(Refusal("resting", 0)) == 39
+    assert [each.probes for each in verdicts if isinstance(each, Permit)] == [("endpoint",)]
+    assert verdicts.count(Denial("resting", 0)) == 39
 
 
 async def test_failures_that_workers_report_at_once_all_count(world):
-    unbroken = claim(breaker=None)
+    unbroken = scope(breaker=None)
     await asyncio.gather(*[attempt(world.worker(), unbroken, DOWN, times=25) for _ in range(8)])
     await world.deliver()
     await granted(other := world.worker(), unbroken)
-    assert other.standing(unbroken) == Standing("healthy", 200)
+    assert other.standing(unbroken) == HealthStatus("healthy", 200)
 
 
 async def test_an_attempt_costs_two_round_trips_though_others_change_its_circuit(relay, server, connect):
-    state, other, unbroken = connect(relay), connect(server), claim(breaker=None)
+    state, other, unbroken = connect(relay), connect(server), scope(breaker=None)
     await round_trips(relay, state, attempt(state, unbroken, HEALTHY))  # This one connects.
 
     async def interleaved():
         for step in (attempt(other, unbroken, DOWN), other.aclose()):
             await step
-        grant = await granted(state, unbroken)
+        permit = await granted(state, unbroken)
         for step in (attempt(other, unbroken, DOWN), other.aclose()):
             await step
-        state.settle(grant, DOWN)
+        state.settle(permit, DOWN)
 
     assert [await round_trips(relay, state, interleaved()) for _ in range(3)] == [2, 2, 2]
     assert state.standing(unbroken).failures == 9
@@ -61,15 +61,15 @@ async def test_a_rest_is_logged_though_its_reply_is_lost_and_its_event_is_gone(
 ):
     state, other = connect(relay), connect(server)
     await round_trips(relay, state, attempt(state, PLAIN, DOWN, times=2))
-    grant = await granted(state, PLAIN)
+    permit = await granted(state, PLAIN)
     # The settlement is held back just long enough to have its retry held back too.
     relay.replies_to_lose, relay.hold_next = 1, (first := threading.Event())
-    state.settle(grant, DOWN)
+    state.settle(permit, DOWN)
     await until(lambda: relay.hold_next is None)
     relay.hold_next = retry = threading.Event()
     first.set()
     await until(lambda: relay.hold_next is None)
-    for each in (PLAIN, claim("elsewhere")):
+    for each in (PLAIN, scope("elsewhere")):
         await take(other, each, last_resort=True)
     assert server.admin.hget(RECORD, "failures") == "3"
     assert "failure" not in server.admin.hget(RECORD, "events:1")
@@ -113,4 +113,4 @@ async def test_a_failure_that_reaches_redis_late_is_not_counted(world):
     world.now += 10  # The loop has not yet run to send it.
     await world.deliver()
     await granted(other := world.worker(), PLAIN)
-    assert other.standing(PLAIN) == Standing()
+    assert other.standing(PLAIN) == HealthStatus()

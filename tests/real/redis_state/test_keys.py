@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from llmclient import Budget, Limits, LlmClient, Tenant, UnavailableError
-from llmclient.state.interface import Refusal, Result, Standing
-from tests.state.world import START, attempt, budgeted, claim, fixed, granted, take
+from llmclient.state.interface import AttemptResult, Denial, HealthStatus
+from tests.state.world import START, attempt, budgeted, fixed, granted, scope, take
 from tests.support.calls import until
 from tests.support.canned import canned
 from tests.support.formats import CHAT
@@ -52,15 +52,15 @@ async def test_every_key_has_the_prefix_and_version_expires_and_holds_no_secret(
 
 async def test_prefixes_share_nothing(server, connect):
     for prefix in ("staging", "production"):
-        await granted(connect(server, prefix=prefix), claim(concurrency=1))
+        await granted(connect(server, prefix=prefix), scope(concurrency=1))
 
 
 async def test_a_newer_format_is_left_alone(server, connect, caplog):
     server.admin.set("{llmclient}:v1:superseded", 2)
     server.admin.hset("{llmclient}:v2:budget:shop:day", "spent_tokens", 100)
     state, before = connect(server), contents(server.admin)
-    assert await take(state, budgeted(tokens=100), fixed(1)) == Refusal("unchecked", None)
-    await attempt(state, claim(concurrency=1), Result("endpoint"))
+    assert await take(state, budgeted(tokens=100), fixed(1)) == Denial("unchecked", None)
+    await attempt(state, scope(concurrency=1), AttemptResult("endpoint"))
     await state.aclose()
     assert "a newer release of llmclient" in caplog.text
     assert contents(server.admin) == before
@@ -85,15 +85,15 @@ async def test_what_version_1_stored_is_still_read(server, world):
         else:
             server.admin.zadd(key, stored["zset"])
     state = world.worker()
-    assert await take(state, claim("resting")) == Refusal("resting", 60)
-    assert state.standing(claim("resting")) == Standing("resting", 3, 60)
-    assert await take(state, claim("held")) == Refusal("held", 20)
-    assert await take(state, claim("paused")) == Refusal("spent", 5)
+    assert await take(state, scope("resting")) == Denial("resting", 60)
+    assert state.standing(scope("resting")) == HealthStatus("resting", 3, 60)
+    assert await take(state, scope("held")) == Denial("held", 20)
+    assert await take(state, scope("paused")) == Denial("spent", 5)
     # One request is in flight and another worker waits. Two were made, for 300 and 40 tokens.
-    assert (await take(state, claim(concurrency=2))).reason == "concurrency"
-    assert (await take(state, claim(requests_per_minute=3))).reason == "requests"
-    assert (await take(state, claim(tokens_per_minute=1000), tokens=661)).reason == "tokens"
-    await granted(state, claim(concurrency=3, requests_per_minute=4, tokens_per_minute=1000), tokens=660)
+    assert (await take(state, scope(concurrency=2))).reason == "concurrency"
+    assert (await take(state, scope(requests_per_minute=3))).reason == "requests"
+    assert (await take(state, scope(tokens_per_minute=1000), tokens=661)).reason == "tokens"
+    await granted(state, scope(concurrency=3, requests_per_minute=4, tokens_per_minute=1000), tokens=660)
     # 40 tokens and 1,500,000,001 nano-dollars are spent, and 300 and 7 reserved.
     shop = budgeted(tokens=1000, nanos=2_000_000_000, per="month")
     for quote, reason in [
@@ -104,5 +104,5 @@ async def test_what_version_1_stored_is_still_read(server, world):
     ]:
         assert (await take(state, shop, quote)).reason == reason
     await world.advance(30)  # The worker that wrote it is gone.
-    assert await take(state, shop, fixed(661)) == Refusal("budget", 86_670)
+    assert await take(state, shop, fixed(661)) == Denial("budget", 86_670)
     await granted(state, shop, fixed(660, 499_999_992))

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmclient import Budget, ClientClosedError, Limits, LlmClient, RedisState, SyncLlmClient, Tenant
-from llmclient.state.interface import Charge, Grant, Result
-from tests.state.world import DOWN, HEALTHY, attempt, budgeted, charged, claim, fixed, granted, take
+from llmclient.state.interface import AttemptResult, Charge, Permit
+from tests.state.world import DOWN, HEALTHY, attempt, budgeted, charged, fixed, granted, scope, take
 from tests.support.calls import until
 from tests.support.formats import CHAT
 
@@ -28,7 +28,7 @@ def counts(server):
 
 async def test_a_dead_workers_slot_and_probe_come_free_and_its_reservation_stays_spent(world):
     dead, other = world.worker(lease=30), world.worker()
-    await attempt(dead, claim(), DOWN, times=3)
+    await attempt(dead, scope(), DOWN, times=3)
     await world.advance(60)
     assert (await granted(dead, SHOP, fixed(70))).probes
     world.kill(dead)
@@ -41,11 +41,11 @@ async def test_a_dead_workers_slot_and_probe_come_free_and_its_reservation_stays
 
 async def test_a_worker_that_was_only_slow_is_charged_what_it_used(world, server):
     slow = world.worker(lease=30)
-    grant = await granted(slow, SHOP, fixed(70))
+    permit = await granted(slow, SHOP, fixed(70))
     await world.advance(31)
     await take(world.worker(), SHOP, fixed(100))
     assert account(server) == [70, 0]
-    slow.settle(grant, charged(12))
+    slow.settle(permit, charged(12))
     await world.deliver()
     assert account(server) == [12, 0]
 
@@ -78,13 +78,13 @@ async def test_a_caller_cancelled_at_any_moment_of_a_take_leaks_nothing(server, 
         await asyncio.wait([task])
         await state.aclose()
         assert (counts(server), account(server)) == ([0, 0], [0, 0])
-        await take(state, claim("connects"))
-    assert isinstance(task.result(), Grant)
+        await take(state, scope("connects"))
+    assert isinstance(task.result(), Permit)
 
 
 async def test_a_take_whose_reply_is_lost_takes_once(relay, server, connect):
     state = connect(relay)
-    await granted(state, claim())
+    await granted(state, scope())
     relay.replies_to_lose = 1
     await granted(state, SHOP, fixed(70))
     assert (relay.replies_to_lose, counts(server), account(server)) == (0, [1, 1], [0, 70])
@@ -93,7 +93,7 @@ async def test_a_take_whose_reply_is_lost_takes_once(relay, server, connect):
 async def test_a_take_that_arrives_after_it_was_given_up_takes_nothing(relay, server, connect, caplog):
     caplog.set_level("INFO", "llmclient")
     state = connect(relay, timeout=1)
-    await granted(state, claim())
+    await granted(state, scope())
     relay.hold_next = go = threading.Event()
     assert (await take(state, SHOP, fixed(70))).reason == "unchecked"
     await until(lambda: "is back" in caplog.text, 30)
@@ -107,11 +107,11 @@ async def test_a_settlement_counts_and_is_logged_once_however_often_it_is_sent(
     relay, server, connect, caplog
 ):
     state = connect(relay)
-    await attempt(state, claim(), DOWN, times=2)
-    grant = await granted(state, SHOP, fixed(70))
+    await attempt(state, scope(), DOWN, times=2)
+    permit = await granted(state, SHOP, fixed(70))
     relay.replies_to_lose = 1
     for _ in range(2):
-        state.settle(grant, Result("endpoint", charge=Charge(12)))
+        state.settle(permit, AttemptResult("endpoint", charge=Charge(12)))
     await state.aclose()
     assert (relay.replies_to_lose, account(server), state.standing(SHOP).failures) == (0, [12, 0], 3)
     assert caplog.messages == ["acme (model) rests for 60 s after 3 failure(s) in a row"]

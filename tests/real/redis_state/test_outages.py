@@ -9,16 +9,16 @@ import pytest
 from redis.crc import key_slot
 
 from llmclient import Budget, BudgetExceededError, Limits, LlmClient, RedisState, Tenant
-from llmclient.state.interface import Refusal, Result
+from llmclient.state.interface import AttemptResult, Denial
 from tests.real.redis_state.servers import RedisServer, cluster, wait_for
 from tests.real.redis_state.test_leases import account, counts
-from tests.state.world import DOWN, HEALTHY, attempt, budgeted, charged, claim, fixed, granted, take
+from tests.state.world import DOWN, HEALTHY, attempt, budgeted, charged, fixed, granted, scope, take
 from tests.support.calls import until
 from tests.support.formats import CHAT
 
-LIMITED = claim(concurrency=3, requests_per_minute=1000)
+LIMITED = scope(concurrency=3, requests_per_minute=1000)
 SHOP = budgeted(tokens=100, concurrency=3, requests_per_minute=1000)
-UNCHECKED = Refusal("unchecked", None)
+UNCHECKED = Denial("unchecked", None)
 
 
 @pytest.fixture(autouse=True)
@@ -60,8 +60,8 @@ async def test_calls_go_on_and_all_is_put_right_afterwards(own_server, connect, 
         local = await granted(state, LIMITED)
         assert (await take(state, LIMITED)).reason == "concurrency"
         state.settle(ended, charged(12))
-        await attempt(state, claim("bad key"), Result("credential"), times=3)
-        assert (await take(state, claim("bad key"))).reason == "resting"
+        await attempt(state, scope("bad key"), AttemptResult("credential"), times=3)
+        assert (await take(state, scope("bad key"))).reason == "resting"
     await until(lambda: counts(own_server) == [2, 33] and account(own_server) == [12, 20], 30)
     state.settle(local, HEALTHY)
     state.settle(lasting, charged(5))
@@ -94,12 +94,12 @@ async def test_budgets_outlive_a_crash_with_the_append_only_file(connect):
 
 async def test_a_rest_that_was_seen_goes_on_in_an_outage(own_server, connect):
     other, state = connect(own_server), connect(own_server)
-    await attempt(other, claim(), DOWN, times=3)
+    await attempt(other, scope(), DOWN, times=3)
     await other.aclose()
-    await take(state, claim())
+    await take(state, scope())
     own_server.kill()
-    await granted(state, claim(), last_resort=True)
-    assert (await take(state, claim())).reason == "resting"
+    await granted(state, scope(), last_resort=True)
+    assert (await take(state, scope())).reason == "resting"
 
 
 async def test_a_call_that_waits_for_another_worker_goes_on_when_redis_dies(own_server, connect, serve):

@@ -12,7 +12,7 @@ from llmclient.state.redis import worker
 from tests.real.redis_state.servers import RedisServer, wait_for
 from tests.real.redis_state.test_leases import account
 from tests.real.redis_state.test_outages import restarted
-from tests.state.world import attempt, budgeted, charged, claim, fixed, granted, take
+from tests.state.world import attempt, budgeted, charged, fixed, granted, scope, take
 from tests.support.calls import until
 from tests.support.formats import CHAT
 
@@ -97,7 +97,7 @@ async def test_an_idle_worker_restores_every_account_when_it_next_talks(world, s
 async def test_a_loss_is_noticed_though_the_first_reply_after_it_is_lost(relay, server, connect, clients):
     [client] = clients(state := connect(relay))
     await call(client, 2)
-    await granted(state, claim())
+    await granted(state, scope())
     server.admin.flushall()
     relay.replies_to_lose = 1
     await call(client, tenant=None)
@@ -127,7 +127,7 @@ async def test_any_order_of_calls_and_losses_gives_the_exact_total(world, server
         total += nanos
         assert spent(server, unit="nanos") <= total
     for state in states:
-        await take(state, claim())
+        await take(state, scope())
     await world.deliver()
     assert (spent(server), spent(server, unit="nanos")) == (120, total)
 
@@ -147,23 +147,23 @@ async def test_an_old_periods_spending_stays_out_of_the_new(world, server, clien
 async def test_a_call_in_flight_at_the_loss_is_charged_once(world, server):
     state = world.worker()
     await attempt(state, SHOP, charged(40), fixed(40))
-    grant = await granted(state, SHOP, fixed(70))
+    permit = await granted(state, SHOP, fixed(70))
     world.flush()
-    await take(state, claim())
+    await take(state, scope())
     await world.deliver()
     assert account(server) == [40, 70]
-    state.settle(grant, charged(12))
+    state.settle(permit, charged(12))
     await world.deliver()
     assert account(server) == [52, 0]
 
 
 async def test_a_write_off_that_was_given_back_is_not_restored(world, server):
     slow, other = world.worker(lease=30), world.worker()
-    grant = await granted(slow, SHOP, fixed(70))
+    permit = await granted(slow, SHOP, fixed(70))
     await world.advance(31)
     await take(other, SHOP, fixed(1000))
     assert spent(server) == 70
-    slow.settle(grant, charged(12))
+    slow.settle(permit, charged(12))
     await world.deliver()
     for order in ((other, slow), (slow, other)):
         world.flush()

@@ -6,12 +6,11 @@ import time
 
 import pytest
 
-from llmclient import Budget, Limits, LlmClient, Tenant
-from llmclient.chain.gate import Ask, Gate
-from llmclient.core import runtime
-from llmclient.state.interface import Quote, Result
+from llmclient import Budget, Limits, LlmClient, Tenant, runtime
+from llmclient.chain.gate import Gate, PermitRequest
+from llmclient.state.interface import AttemptResult, Quote
 from llmclient.state.redis import connection
-from tests.state.world import DOWN, HEALTHY, attempt, budgeted, claim, granted, take
+from tests.state.world import DOWN, HEALTHY, attempt, budgeted, granted, scope, take
 from tests.support.calls import ask, until
 from tests.support.formats import CHAT
 
@@ -25,9 +24,11 @@ def no_polling(monkeypatch):
     monkeypatch.setattr(connection, "_TICK", 1000)
 
 
-def enter(state, claim, tokens=0, quote=None, patience=20):
+def enter(state, scope, tokens=0, quote=None, patience=20):
     return asyncio.create_task(
-        Gate(state, 1000).enter(runtime.current(), Ask(claim, tokens, quote, False, set()), patience)
+        Gate(state, 1000).enter(
+            runtime.current(), PermitRequest(scope, tokens, quote, False, set()), patience
+        )
     )
 
 
@@ -68,19 +69,19 @@ async def test_a_resting_provider_costs_none_and_its_recovery_is_still_noticed(r
 
 async def test_standing_shows_what_was_last_seen(relay, server, connect):
     state, other = connect(relay), connect(server)
-    await attempt(other, claim(), DOWN, times=3)
+    await attempt(other, scope(), DOWN, times=3)
     await other.aclose()
-    assert (state.standing(claim()).state, relay.round_trips) == ("healthy", 0)
-    await take(state, claim())
-    assert state.standing(claim()).state == "resting"
+    assert (state.standing(scope()).state, relay.round_trips) == ("healthy", 0)
+    await take(state, scope())
+    assert state.standing(scope()).state == "resting"
 
 
 @pytest.mark.parametrize(
     ("limited", "size"),
     [
-        (claim(concurrency=1), {}),
-        (claim(tenant="shop", own=Limits(concurrency=1)), {}),
-        (claim(tokens_per_minute=100), {"tokens": 80}),
+        (scope(concurrency=1), {}),
+        (scope(tenant="shop", own=Limits(concurrency=1)), {}),
+        (scope(tokens_per_minute=100), {"tokens": 80}),
         (budgeted(tokens=100), {"quote": Quote(10, 0, 0, 16, 8192)}),
     ],
     ids=["a provider's slot", "a tenant's slot", "tokens", "a budget"],
@@ -90,15 +91,15 @@ async def test_workers_are_woken_by_each_other_and_take_turns(server, connect, n
     holder = await granted(states[0], limited, **size)
 
     async def call(index):
-        grant = await enter(states[index], limited, **size)
+        permit = await enter(states[index], limited, **size)
         order.append(index)
         wanted = len({each for each in range(3) if order.count(each) < 5})
         await until(lambda: places(server) == wanted, 20)
-        Gate(states[index], 1000).leave(grant, Result("healthy", 0))
+        Gate(states[index], 1000).leave(permit, AttemptResult("healthy", 0))
 
     calls = asyncio.gather(*[call(index) for index in range(3) for _ in range(5)])
     await until(lambda: places(server) == 3)
-    Gate(states[0], 1000).leave(holder, Result("healthy", 0))
+    Gate(states[0], 1000).leave(holder, AttemptResult("healthy", 0))
     await calls
     assert sorted(order[:3]) == [0, 1, 2]
     assert order == order[:3] * 5
@@ -106,18 +107,18 @@ async def test_workers_are_woken_by_each_other_and_take_turns(server, connect, n
 
 async def test_a_worker_that_stopped_waiting_gives_up_its_turn(server, connect, no_polling):
     holder, quitter, patient = [connect(server, lease=1000) for _ in range(3)]
-    one = claim(concurrency=1)
-    grant, first = await granted(holder, one), enter(quitter, one)
+    one = scope(concurrency=1)
+    permit, first = await granted(holder, one), enter(quitter, one)
     await until(lambda: places(server) == 1)
     second = enter(patient, one)
     await until(lambda: places(server) == 2)
     first.cancel()
-    holder.settle(grant, HEALTHY)
+    holder.settle(permit, HEALTHY)
     await second
 
 
 async def test_many_calls_that_wait_ask_about_once_a_second(relay, server, connect):
-    holder, state, one = connect(server), connect(relay), claim(concurrency=1)
+    holder, state, one = connect(server), connect(relay), scope(concurrency=1)
     await granted(holder, one)
     calls = [enter(state, one) for _ in range(100)]
     await until(lambda: places(server) == 1)
@@ -132,19 +133,19 @@ async def test_many_calls_that_wait_ask_about_once_a_second(relay, server, conne
 @pytest.mark.parametrize("tenants", [[None] * 150, ["shop"] * 150, range(150)], ids=["none", "one", "many"])
 async def test_a_long_line_moves_many_calls_to_a_round_trip(relay, server, connect, tenants):
     holder, state = connect(server), connect(relay)
-    held = await asyncio.gather(*[granted(holder, claim(concurrency=150)) for _ in tenants])
-    calls = [enter(state, claim(concurrency=150, tenant=tenant)) for tenant in tenants]
+    held = await asyncio.gather(*[granted(holder, scope(concurrency=150)) for _ in tenants])
+    calls = [enter(state, scope(concurrency=150, tenant=tenant)) for tenant in tenants]
     await until(lambda: places(server) == 1)
     before = relay.round_trips
-    for grant in held:
-        holder.settle(grant, HEALTHY)
+    for permit in held:
+        holder.settle(permit, HEALTHY)
     await asyncio.gather(*calls)
     assert relay.round_trips - before < 40
 
 
 async def test_a_blocked_loop_does_not_blame_redis(relay, connect, caplog):
     state = connect(relay, timeout=1)
-    await granted(state, claim())
+    await granted(state, scope())
     relay.hold_next = go = threading.Event()
     taking = asyncio.create_task(granted(state, budgeted(tokens=5), Quote(1, 0, 0, 0, 0)))
     await until(lambda: relay.hold_next is None)

@@ -84,19 +84,19 @@ local function reservation(account, lease)
   return tonumber(tokens), tonumber(nanos)
 end
 
-local function account_of(purse)
-  if accounts[purse.key] then
-    return accounts[purse.key]
+local function account_of(tenant_budget)
+  if accounts[tenant_budget.key] then
+    return accounts[tenant_budget.key]
   end
-  local key, leases = purse.key, purse.key .. ':leases'
+  local key, leases = tenant_budget.key, tenant_budget.key .. ':leases'
   local stored = call('HMGET', key, 'ends', 'spent_tokens', 'spent_nanos', 'reserved_tokens',
     'reserved_nanos', 'born', 'server', 'refunds', 'earlier')
   if (tonumber(stored[1]) or 0) <= now then
     call('DEL', key, leases)
-    stored = { period_ends[purse.per] }
+    stored = { period_ends[tenant_budget.per] }
   end
   local account = {
-    key = key, per = purse.per, leases = leases, ends = tonumber(stored[1]),
+    key = key, per = tenant_budget.per, leases = leases, ends = tonumber(stored[1]),
     spent_tokens = stored[2] or '0', spent_nanos = stored[3] or '0',
     reserved_tokens = stored[4] or '0', reserved_nanos = stored[5] or '0',
     born = stored[6], server = stored[7], refunds = stored[8] or '0',
@@ -117,13 +117,13 @@ local function account_of(purse)
 end
 
 -- Returns the longest answer that fits. It is negative if the prompt alone does not.
-local function room(purse, quote, tokens_used, nanos_used)
+local function room(tenant_budget, quote, tokens_used, nanos_used)
   local longest = quote.most
-  if purse.tokens then
-    longest = math.min(longest, minus(purse.tokens, tokens_used) - quote.tokens)
+  if tenant_budget.tokens then
+    longest = math.min(longest, minus(tenant_budget.tokens, tokens_used) - quote.tokens)
   end
-  if purse.nanos then
-    local left = minus(purse.nanos, nanos_used) - quote.nanos
+  if tenant_budget.nanos then
+    local left = minus(tenant_budget.nanos, nanos_used) - quote.nanos
     if left < 0 or quote.nanos_per_token > 0 then
       longest = math.min(longest, math.floor(left / math.max(1, quote.nanos_per_token)))
     end
@@ -131,17 +131,17 @@ local function room(purse, quote, tokens_used, nanos_used)
   return longest
 end
 
--- Returns a refusal or nil, and the answer's allowance.
-local function budget_refusal(purse, quote, waiting)
-  local account = account_of(purse)
-  local allowance = room(purse, quote, account.spent_tokens, account.spent_nanos)
+-- Returns a denial or nil, and the answer's allowance.
+local function budget_denial(tenant_budget, quote, waiting)
+  local account = account_of(tenant_budget)
+  local allowance = room(tenant_budget, quote, account.spent_tokens, account.spent_nanos)
   if allowance < quote.least then
     return { reason = 'budget', wait = account.ends - now }, 0
   end
-  local _, tokens_ahead, nanos_ahead = ahead_in(purse.key .. ':queue', waiting)
+  local _, tokens_ahead, nanos_ahead = ahead_in(tenant_budget.key .. ':queue', waiting)
   local tokens = plus(account.spent_tokens, tonumber(account.reserved_tokens) + tokens_ahead)
   local nanos = plus(account.spent_nanos, tonumber(account.reserved_nanos) + nanos_ahead)
-  return room(purse, quote, tokens, nanos) < allowance and { reason = 'reserved' } or nil, allowance
+  return room(tenant_budget, quote, tokens, nanos) < allowance and { reason = 'reserved' } or nil, allowance
 end
 
 local function reserve(account, lease, tokens, nanos)

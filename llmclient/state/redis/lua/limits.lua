@@ -45,7 +45,7 @@ local function until_gone(meter, rank)
   return (tonumber(at) or now) + WINDOW - now
 end
 
-local function meter_refusal(meter, tokens, waiting)
+local function meter_denial(meter, tokens, waiting)
   prune(meter)
   local calls_ahead, tokens_ahead = ahead_in(meter.key .. ':queue', waiting)
   if meter.requests then

@@ -6,7 +6,7 @@ local function queues_of(lease)
   for index, meter in ipairs(lease.meters) do
     names[index] = meter.key .. ':queue'
   end
-  names[#names + 1] = lease.purse and lease.purse.key .. ':queue' or nil
+  names[#names + 1] = lease.tenant_budget and lease.tenant_budget.key .. ':queue' or nil
   return names
 end
 
@@ -26,38 +26,38 @@ end
 
 local function take(acquire)
   local lease, quote = acquire.lease, acquire.quote
-  local refusal, allowance, blocked, tokens, nanos = nil, 0, nil, 0, 0
-  if lease.purse then
-    refusal, allowance = budget_refusal(lease.purse, quote, acquire.waiting)
+  local denial, allowance, blocked, tokens, nanos = nil, 0, nil, 0, 0
+  if lease.tenant_budget then
+    denial, allowance = budget_denial(lease.tenant_budget, quote, acquire.waiting)
     tokens, nanos = quote.tokens + allowance, quote.nanos + allowance * quote.nanos_per_token
-    blocked = refusal and refusal.reason == 'reserved' and #lease.meters + 1 or nil
+    blocked = denial and denial.reason == 'reserved' and #lease.meters + 1 or nil
   end
-  for index, meter in ipairs(refusal and {} or lease.meters) do
-    refusal = meter_refusal(meter, lease.tokens, acquire.waiting)
-    if refusal then
-      refusal.meter, blocked, tokens, nanos = index - 1, index, lease.tokens, 0
+  for index, meter in ipairs(denial and {} or lease.meters) do
+    denial = meter_denial(meter, lease.tokens, acquire.waiting)
+    if denial then
+      denial.meter, blocked, tokens, nanos = index - 1, index, lease.tokens, 0
       break
     end
   end
   if acquire.waiting then
-    line_up(lease, blocked, refusal and refusal.reason, tokens, nanos)
+    line_up(lease, blocked, denial and denial.reason, tokens, nanos)
   end
-  if refusal then
-    return refusal
+  if denial then
+    return denial
   end
-  local grant = { allowance = allowance }
+  local permit = { allowance = allowance }
   for _, meter in ipairs(lease.meters) do
     occupy(meter, lease, now)
   end
-  if lease.purse then
-    local account = account_of(lease.purse)
+  if lease.tenant_budget then
+    local account = account_of(lease.tenant_budget)
     reserve(account, lease.id, tokens, nanos)
-    grant.ends = account.ends
+    permit.ends = account.ends
   end
   for _, key in ipairs(lease.health) do
     log_event(key, { type = 'start', id = lease.id, at = now, span = batch.lease })
   end
-  return grant
+  return permit
 end
 
 local apply = {}
@@ -68,8 +68,8 @@ function apply.settle(settle)
   for _, meter in ipairs(lease.meters) do
     vacate(meter, lease, settle)
   end
-  if lease.purse then
-    local account = account_of(lease.purse)
+  if lease.tenant_budget then
+    local account = account_of(lease.tenant_budget)
     unreserve(account, lease.id)
     if lease.ends == account.ends then
       add(account, 'spent', settle.charge[1], settle.charge[2])
@@ -91,7 +91,7 @@ function apply.renew(renewal)
   for _, meter in ipairs(lease.meters) do
     occupy(meter, lease, server_time(lease.began))
   end
-  local account = lease.purse and account_of(lease.purse)
+  local account = lease.tenant_budget and account_of(lease.tenant_budget)
   if account and lease.ends == account.ends then
     unreserve(account, lease.id)
     reserve(account, lease.id, lease.reserved[1], lease.reserved[2])

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
-from llmclient.core import runtime
+from llmclient import runtime
 
 T = TypeVar("T")
 

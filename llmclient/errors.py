@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from llmclient.core.messages import ChatMessage
     from llmclient.core.response import Attempt, Response
 
+
 # The code of an `InvalidResponseError` that is one prompt's bad luck, not the provider's ill health.
 BAD_ANSWER = "bad_answer"
 

@@ -1,13 +1,15 @@
-"""A tenant: whose call it is, whose key it uses, and how much it may use."""
+"""A tenant: whose call it is, whose key it uses, how much it may use, and the ids that a gateway is told."""
 
+import re
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
-from llmclient.core.errors import ConfigurationError, UnknownTenantError
-from llmclient.core.ids import ID_RULE, is_id
 from llmclient.core.policies import Budget, Limits
 from llmclient.core.secrets import Key
+from llmclient.errors import ConfigurationError, InvalidRequestError, UnknownTenantError
+from llmclient.files import ID_RULE, is_id
 from llmclient.targets.pool import Providers
 
 
@@ -59,3 +61,44 @@ class Tenant(msgspec.Struct, frozen=True):
 
     def __hash__(self) -> int:
         return hash(self.id)
+
+
+_SESSION = re.compile(r"[A-Za-z0-9_.:=+@-]{1,256}")
+SESSION_RULE = "1 to 256 letters, digits or _.:=+@-"
+
+
+class Session(str):
+    """A session id that remembers whose it is, for as long as it stays in memory."""
+
+    tenant: str | None = None
+
+
+def is_session(value: object) -> bool:
+    return isinstance(value, str) and _SESSION.fullmatch(value) is not None
+
+
+def check_session(session: object, tenant: Tenant | None) -> None:
+    if isinstance(session, Session) and session.tenant != (tenant and tenant.id):
+        raise InvalidRequestError("session belongs to another tenant")
+
+
+def set_context_headers(
+    headers: dict[str, str], names: Mapping[str, str], tenant: Tenant | None, options: Mapping[str, Any]
+) -> None:
+    for what, name in names.items():
+        value = (tenant and tenant.id) if what == "tenant" else options.get(what)
+        if value:
+            headers[name] = str(value)
+        elif tenant is not None and what == "session":
+            headers.pop(name, None)  # One fixed in the adapter's headers would be shared by all tenants.
+
+
+def read_session(
+    headers: Mapping[str, str], names: Mapping[str, str], tenant: Tenant | None
+) -> Session | None:
+    value = headers.get(names["session"], "").strip() if "session" in names else ""
+    if not is_session(value):
+        return None
+    session = Session(value)
+    session.tenant = tenant.id if tenant else None
+    return session

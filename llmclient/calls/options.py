@@ -1,18 +1,16 @@
 """The options of a call. `core.settings` says how an option is declared."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Literal, TypeAlias, get_args
+from typing import Annotated, Any, get_args
 
-from llmclient.core.ids import ID_RULE, is_id
+from llmclient.chain.recovery import OnInterrupt
 from llmclient.core.output import read_output
 from llmclient.core.policies import is_count
 from llmclient.core.response import Response
 from llmclient.core.settings import SECONDS, Option, Settings, declared, must_be, one_of
-from llmclient.targets.gateway import SESSION_RULE, is_session
+from llmclient.files import ID_RULE, is_id
 from llmclient.targets.pool import Providers
-from llmclient.targets.tenant import Tenant
-
-OnInterrupt: TypeAlias = Literal["raise", "restart", "continue"]
+from llmclient.tenants.tenant import SESSION_RULE, Tenant, is_session
 
 _FUNCTION = must_be("a function", callable)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llmclient.core.errors import ConfigurationError
+from llmclient.errors import ConfigurationError
 
 
 @contextmanager

@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import anyio.to_thread
 
-from llmclient.core import codec
-from llmclient.core.errors import AuthenticationError, ConfigurationError, UnknownTenantError
-from llmclient.core.files import read_text, subfolder
+from llmclient import codec
 from llmclient.core.http import is_header_value
 from llmclient.core.policies import Budget, Limits
 from llmclient.core.secrets import Key
-from llmclient.targets.tenant import Tenant, check_id
+from llmclient.errors import AuthenticationError, ConfigurationError, UnknownTenantError
+from llmclient.files import read_text, subfolder
+from llmclient.tenants.tenant import Tenant, check_id
 
 T = TypeVar("T")
 _IDENTITY_FILES = ("identity.md", "identity_dynamic.md", "system_extras.md")

@@ -1,15 +1,25 @@
 """Reading users' text files from under a root that must not be left. All of this blocks."""
 
 import os
+import re
 import stat
 from pathlib import Path
 
-from llmclient.core.errors import ConfigurationError
-from llmclient.core.ids import is_id
+from llmclient.errors import ConfigurationError
 
 MAX_FILE = 1024 * 1024
 # In case a link or a pipe takes a file's place after it was checked. Windows has neither flag.
 _AS_CHECKED = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+# For the ids of tenants and skills, which are folders' names.
+ID_RULE = "1 to 64 letters, digits, _ or -"
+_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+def is_id(value: object) -> bool:
+    """Such an id is safe in a header, a path and a Redis key."""
+    return isinstance(value, str) and _ID.fullmatch(value) is not None
 
 
 def subfolder(root: Path, name: str) -> Path | None:

@@ -47,10 +47,10 @@ def decode(data: bytes | str, decoder: msgspec.json.Decoder[T], constant: Callab
     try:
         return decoder.decode(data)
     except MALFORMED as error:
-        return forgive(error, data, decoder, constant)
+        return decode_lenient(error, data, decoder, constant)
 
 
-def forgive(
+def decode_lenient(
     error: Exception,
     data: bytes | str,
     decoder: msgspec.json.Decoder[T],
@@ -64,27 +64,27 @@ def forgive(
     return value
 
 
-def mend(value: Any) -> Any:
+def fix_surrogates(value: Any) -> Any:
     """Copy a JSON value, joining surrogate pairs and putting U+FFFD for each lone half."""
     if isinstance(value, str):
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
-        return {mend(key): mend(item) for key, item in value.items()}
+        return {fix_surrogates(key): fix_surrogates(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [mend(item) for item in value]
+        return [fix_surrogates(item) for item in value]
     return value
 
 
-def encode_mended(value: Any) -> tuple[bytes, bool]:
+def encode_fixing(value: Any) -> tuple[bytes, bool]:
     """Encode a value, and say whether it had to be mended first."""
     try:
         return encode(value), False
     except UnicodeEncodeError:
-        return encode(mend(value)), True
+        return encode(fix_surrogates(value)), True
 
 
 def to_text(value: Any) -> str:
-    return encode_mended(value)[0].decode()
+    return encode_fixing(value)[0].decode()
 
 
 def as_received(value: Any) -> str:
@@ -100,4 +100,4 @@ def as_received(value: Any) -> str:
 
 def digest(*values: Any) -> str:
     """A short name for some JSON values that is the same in every process and does not reveal them."""
-    return hashlib.sha256(encode_mended(values)[0]).hexdigest()[:24]
+    return hashlib.sha256(encode_fixing(values)[0]).hexdigest()[:24]

@@ -7,20 +7,20 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from llmclient.core import codec
-from llmclient.core.errors import AuthenticationError, ConfigurationError
+from llmclient import codec
 from llmclient.core.secrets import secrets_in
-from llmclient.state.interface import Claim, Meter, Purse
+from llmclient.errors import AuthenticationError, ConfigurationError
+from llmclient.state.interface import AttemptScope, Meter, TenantBudget
 from llmclient.targets.keys import Credential, clean_key
 from llmclient.targets.target import Target
-from llmclient.targets.tenant import Tenant
+from llmclient.tenants.tenant import Tenant
 
 _KEY_IN_QUERY = re.compile(r"(^|&)((api[-_]?)?key|access_token)=", re.IGNORECASE)
 
 
 class Access(msgspec.Struct, frozen=True):
     key: Credential | None
-    claim: Claim
+    scope: AttemptScope
     headers: Mapping[str, str]
     paid_by: Literal["operator", "tenant"] = "operator"
 
@@ -44,28 +44,28 @@ def for_own_chain(options: dict[str, Any], targets: list[Target]) -> tuple[dict[
 
 def tenant_access(tenant: Tenant, target: Target, own_chain: bool, operator_key: Credential | None) -> Access:
     """Raises `AuthenticationError` if the tenant has no key for a provider that needs one."""
-    key, headers, claim = operator_key, target.headers, target.claim
+    key, headers, scope = operator_key, target.headers, target.scope
     paid_by: Any = "operator"
     if not uses_operator_keys(tenant, own_chain):
         key = _tenant_key(tenant, target, own_chain)
         if not own_chain:
             headers = target.keyless_headers
         paid_by = "operator" if key is None and not own_chain else "tenant"
-    endpoint, credential, label, meters = claim.endpoint, claim.credential, claim.label, claim.meters
+    endpoint, credential, label, meters = scope.endpoint, scope.credential, scope.label, scope.meters
     # A gateway that is told the tenant refuses and limits each one apart, whoever's key it is.
     if paid_by == "tenant" or "tenant" in target.quirks["context_headers"]:
         whose = credential if paid_by == "operator" else key if isinstance(key, str) else None
         credential = codec.digest(endpoint, tenant.id, whose)
         label = f"{label} for tenant {tenant.id}"
-    line = claim.line
+    line = scope.line
     if own_chain:
         endpoint = line = f"{endpoint}.{tenant.id}"
         meters = tuple(replace(meter, key=f"{meter.key}.{tenant.id}") for meter in meters)
     if tenant.limits is not None:
         meters = (*meters, Meter(f"tenant.{tenant.id}", tenant.limits, own=True))
-    purse = Purse.of(tenant.id, tenant.budget) if tenant.budget else None
-    claim = Claim(label, endpoint, credential, claim.breaker, meters, line, tenant.id, purse)
-    return Access(key, claim, headers, paid_by)
+    tenant_budget = TenantBudget.of(tenant.id, tenant.budget) if tenant.budget else None
+    scope = AttemptScope(label, endpoint, credential, scope.breaker, meters, line, tenant.id, tenant_budget)
+    return Access(key, scope, headers, paid_by)
 
 
 def _tenant_key(tenant: Tenant, target: Target, own_chain: bool) -> Credential | None:

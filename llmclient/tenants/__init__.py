@@ -1,0 +1,1 @@
+"""Tenants: who they are, and what each provider may be sent for one."""

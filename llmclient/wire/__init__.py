@@ -1,1 +1,0 @@
-"""Framing: bytes in, frames out, no I/O."""
