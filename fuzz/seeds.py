@@ -1,6 +1,5 @@
 """Inputs to start from, made by the tests' reply builders."""
 
-import gzip
 import json
 
 from llmclient import ChatMessage, Media, Reasoning, Text, ToolCall, ToolResult, dump_messages
@@ -75,15 +74,6 @@ def replies(wire):
 
 def framed():
     return [b"\7" + b"".join(wire.frames("a", "b")) + wire.keepalive + wire.error_frame() for wire in WIRES]
-
-
-def http():
-    packed = gzip.compress(b'{"a": 1}', mtime=0)
-    head = b"\7HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n"
-    yield b'\7HTTP/1.0 200 OK\r\n\r\n{"a": 1}'
-    yield head + b"\r\n" + packed * 2
-    yield head + b"content-length: %d\r\n\r\n%s" % (len(packed), packed)
-    yield head + b"transfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\na: b\r\n\r\n" % (len(packed), packed)
 
 
 def errors():

@@ -6,8 +6,6 @@ import contextlib
 import functools
 import pickle
 
-from llmclient.wire.http import BrokenHttp, Inflater, Replies, is_packed
-
 from fuzz import seeds
 from llmclient import (
     ChatMessage,
@@ -77,21 +75,6 @@ def framers(data):
     _frames(EventStream(), [frame(data[12 : 12 + size], data)])
 
 
-def http(data):
-    """A connection's bytes give a body or `BrokenHttp`, and so does unpacking that body."""
-    replies, inflater = Replies(), Inflater()
-    replies.expect()
-    with contextlib.suppress(BrokenHttp):
-        for chunk in [*filter(None, _cut(data[1:], sum(data[:1]))), b""]:
-            replies.feed(chunk)
-        assert replies.done
-    f"{dict(replies.headers)} {is_packed(replies.headers)}".encode()
-    with contextlib.suppress(BrokenHttp):
-        for chunk in replies.chunks:
-            while inflater.feed(chunk):
-                chunk = b""
-
-
 def _converse_frame(line):
     """No fuzzer guesses a checksum, so an input gives each frame as a line: its name, then its payload."""
     name, _, payload = line.partition(b" ")
@@ -146,5 +129,4 @@ TARGETS = {
     "lookups": (lookups, seeds.lookups),
     "history": (history, seeds.histories),
     "framers": (framers, seeds.framed),
-    "http": (http, seeds.http),
 }

@@ -84,6 +84,8 @@ class AiohttpEngine:
 
     async def send(self, request: HttpRequest) -> "_Reply":
         route = self._routes.get(request.url) or await self._add_route(request.url)
+        if "\r" in (text := "".join([*request.headers, *request.headers.values()])) or "\n" in text:
+            raise ConfigurationError("a header holds a line break")  # aiohttp would connect first.
         await route.limit.acquire(request)
         body, sending = request.body, _Sending(request)
         token = _sending.set(sending)
@@ -179,7 +181,7 @@ class _Reply:
         self._size, self._pause_at = 0, READ_SIZE
         self._broken: LlmError | None = None
         self._lost: asyncio.Future[None] | None = None
-        if (connection := response.connection) and connection.protocol:
+        if (connection := response.connection) and connection.protocol is not None:
             engine.unfinished.add(response)
             self._lost = connection.protocol.closed
             if self._lost is not None:
@@ -255,7 +257,7 @@ class _Connector(aiohttp.TCPConnector):
             connection = await super().connect(req, *arguments, **keywords)
             if connection.protocol not in self._used_protocols:
                 self._used_protocols.add(connection.protocol)
-                if connection.protocol and (lost := connection.protocol.closed):
+                if connection.protocol is not None and (lost := connection.protocol.closed):
                     # A reply may watch this future. asyncio logs its error unless someone has looked at it.
                     lost.add_done_callback(lambda lost: lost.cancelled() or lost.exception())
                 break
