@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from llmclient.calls.health import Health
+from llmclient.calls.diagnostics import Health
 from llmclient.calls.options import Options
 from llmclient.catalog import provider
 from llmclient.client import LlmClient
@@ -210,11 +210,11 @@ else:
         "ToolContext ToolError ToolProgressEvent",
         "calls.bulk": "Bulk BulkResult",
         "clouds.bedrock": "Bedrock",
-        "core.results": "Embeddings ModelInfo",
+        "core.response": "Embeddings ModelInfo",
         "state.redis": "RedisState",
         "sse": "to_sse",
         "sync": "SyncLlmClient SyncStream",
-        "targets.directory": "TenantDirectory",
+        "tenants.directory": "TenantDirectory",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,18 +1,25 @@
 """The client."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
-from llmclient.calls.health import Health, Operation, health_of
-from llmclient.calls.lookup import EMBED_OPTIONS, LIST_OPTIONS, EmbedOptions, Errand, ListOptions
+from llmclient.calls.chat import Chat
+from llmclient.calls.diagnostics import Health, OperationName, check_all, health_of, preview
+from llmclient.calls.lookup import (
+    EMBED_OPTIONS,
+    LIST_OPTIONS,
+    CountTokens,
+    EmbedOptions,
+    ListOptions,
+    list_models,
+)
 from llmclient.calls.options import OPTIONS, Options
-from llmclient.calls.preview import preview
-from llmclient.chain.call import Call
-from llmclient.chain.connect import Services
+from llmclient.chain.call import Call, Services
 from llmclient.chain.gate import Gate
 from llmclient.chain.run import Run
 from llmclient.core.policies import Breaker, Timeouts, is_count
@@ -28,6 +35,7 @@ from llmclient.targets.chains import ChainSelector
 from llmclient.targets.pool import Providers
 from llmclient.targets.target import Deadlines, Setup
 from llmclient.telemetry import Telemetry, observer
+from llmclient.tenants.access import defaults_for_own_chains
 from llmclient.tenants.tenant import Tenant
 from llmclient.transport.engines import engines, guarded_engines
 
@@ -106,9 +114,8 @@ class LlmClient:
             observer(telemetry),
         )
         deadlines = Deadlines().under(timeout).under(self._defaults.get("timeout"))
-        self._rosters = ChainSelector(
-            providers, Setup(self._defaults, deadlines, breaker, read_prices(prices or {}))
-        )
+        setup = Setup(self._defaults, deadlines, breaker, read_prices(prices or {}))
+        self._chains = ChainSelector(providers, setup, defaults_for_own_chains(self._defaults))
 
     @overload
     async def generate(
@@ -125,11 +132,24 @@ class LlmClient:
     async def generate(
         self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> Response[Any]:
-        """Get a whole answer, or raise an `LlmError`."""
-        run = self._run(prompt, output, options, live=False)
-        await run.advance()
-        assert run.response is not None
-        return run.response
+        """Get a whole answer from the first provider that gives one.
+
+        Args:
+            prompt: A string, or a list of messages and OpenAI-shaped dicts.
+            output: A type or a JSON schema. The answer is validated, and given as `response.output`.
+            options: Any of `Options`. They win over the adapter's and the client's `defaults`.
+
+        Returns:
+            The answer, with its usage, its cost and every attempt that was made.
+
+        Raises:
+            InvalidRequestError: The prompt or an option is wrong. Nothing was sent.
+            ConfigurationError: A key, a price or a state is missing. Nothing was sent.
+            BudgetExceededError: The tenant's budget does not cover the call.
+            OutputValidationError: No provider's answer matched `output`.
+            ProviderError: No provider answered.
+        """
+        return await Run(self._chat(prompt, output, options, streaming=False)).complete()
 
     @overload
     def generate_stream(
@@ -146,8 +166,16 @@ class LlmClient:
     def generate_stream(
         self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> Stream[Any]:
-        """Get an answer as events. Nothing is sent until the stream is entered or iterated."""
-        return Stream(self._run(prompt, output, options, live=True))
+        """Get an answer as events. It takes the arguments of `generate`, and is not awaited.
+
+        Returns:
+            The stream. Nothing is sent until it is entered or iterated.
+
+        Raises:
+            InvalidRequestError: The prompt or an option is wrong. The stream itself raises what `generate`
+                does until its first content, and `StreamInterruptedError` after that.
+        """
+        return Stream(self._chat(prompt, output, options, streaming=True))
 
     @overload
     def generate_many(
@@ -188,63 +216,85 @@ class LlmClient:
         output: object = None,
         **options: Unpack[Options],
     ) -> "Bulk[Any]":
-        """Answer many prompts, giving each result as it finishes. Nothing is sent until it is iterated."""
+        """Answer many prompts, `concurrency` at a time. `progress` shows a bar on stderr.
+
+        Returns:
+            The results as they finish, each a response or an error. Nothing is sent until it is iterated.
+
+        Raises:
+            InvalidRequestError: An option is wrong. The iteration raises only if the job cannot go on, as
+                when no provider's key works.
+        """
         from llmclient.calls.bulk import Bulk
 
         clean = read_options({**options, "output": output}, OPTIONS)
         self._check_budget(clean)
-        template = Call(self._rosters.choose(clean), [], clean, self._defaults, live=False)
-        return Bulk(self._services, template, prompts, concurrency, progress)
+        new_call = functools.partial(Call, self._services, self._chains.choose(clean), clean, self._defaults)
+        return Bulk(new_call, prompts, concurrency, progress)
 
     async def embed(
         self, texts: str | Iterable[str], dimensions: int | None = None, **options: Unpack[EmbedOptions]
     ) -> "Embeddings":
-        """Get a vector for each text, all from one model: that of the first provider that can embed."""
+        """Get a vector for each text, all from one model: that of the first provider that can embed.
+
+        Returns:
+            The vectors in the texts' order, with the usage and attempts of all the batches.
+
+        Raises:
+            InvalidRequestError: A text is empty or not a string. Nothing was sent.
+            ContextLengthError: A text is too long for the model.
+            ProviderError: No provider with that model answered.
+        """
         from llmclient.calls.embedding import embed
 
         clean = read_options(options, EMBED_OPTIONS)
         self._check_budget(clean)
-        return await embed(self._errand(clean), texts, dimensions)
+        return await embed(self._call(clean), texts, dimensions)
 
     async def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
-        """Ask the first provider that can tell how many input tokens a prompt takes."""
-        from llmclient.calls.counting import count_tokens
+        """Return how many input tokens a prompt takes, as the first provider that can count says.
 
-        clean = read_options({**options, "output": output}, OPTIONS)
-        return await count_tokens(self._errand(clean), read_prompt(prompt), clean)
+        Raises:
+            ProviderError: No provider could count it.
+        """
+        call = self._call(read_options({**options, "output": output}, OPTIONS))
+        return await Run(CountTokens(call, read_prompt(prompt))).complete()
 
     async def list_models(self, **options: Unpack[ListOptions]) -> "list[ModelInfo]":
-        """All the models of the first provider that gives its whole list."""
-        from llmclient.calls.listing import list_models
+        """Return all the models of the first provider that gives its whole list.
 
-        errand = self._errand(read_options(options, LIST_OPTIONS))
-        return await list_models(errand, errand.roster.order())
+        Raises:
+            ProviderError: No provider gave one.
+        """
+        call = self._call(read_options(options, LIST_OPTIONS))
+        return await list_models(call, call.chain.order())
 
     def preview(
         self, prompt: Prompt, *, output: object = None, stream: bool = False, **options: Unpack[Options]
     ) -> list[Preview]:
-        """What each provider would be sent, with no I/O and with secrets masked."""
-        call = self._call(prompt, output, options, live=stream)
-        return [preview(call, target) for target in call.roster.targets]
+        """Return what each provider would be sent, with secrets masked. Nothing is sent.
+
+        Raises:
+            InvalidRequestError: The prompt or an option is wrong. One provider's objection is in its row.
+        """
+        call = self._call(read_options({**options, "output": output}, OPTIONS))
+        chat = Chat(call, read_prompt(prompt), stream)
+        return [preview(chat, target) for target in call.chain.targets]
 
     async def check(
         self, *, timeout: float | Timeouts | None = None, tenant: Tenant | None = None
     ) -> list[Check]:
-        """Make one tiny call to each provider, all at once."""
-        from llmclient.calls.check import check_all
-
+        """Make one tiny call to each provider, all at once, and return a row for each, failed or not."""
         options = read_options(
             {"timeout": timeout, "tenant": tenant or self._defaults.get("tenant")}, OPTIONS
         )
         self._check_budget(options)
-        return await check_all(self._services, self._rosters.choose(options), options)
+        return await check_all(self._services, self._chains.choose(options), options)
 
-    def health(self, *, tenant: Tenant | None = None, operation: Operation = "generate") -> list[Health]:
-        """What the breaker knows of each provider for one kind of call, as the operator or a tenant."""
-        call = self._call("?", None, {"tenant": tenant}, live=False)
-        return [
-            health_of(call, target, self._services.gate.state, operation) for target in call.roster.targets
-        ]
+    def health(self, *, tenant: Tenant | None = None, operation: OperationName = "generate") -> list[Health]:
+        """Return what the breaker knows of each provider for one kind of call. Nothing is sent."""
+        call = self._call(read_options({"tenant": tenant}, OPTIONS))
+        return [health_of(call, target, operation) for target in call.chain.targets]
 
     @property
     def defaults(self) -> Mapping[str, Any]:
@@ -253,7 +303,7 @@ class LlmClient:
 
     def override(self, providers: Providers) -> contextlib.AbstractContextManager[None]:
         """For tests: inside the block, all calls of this client, from any task or thread, use this chain."""
-        return self._rosters.override(providers)
+        return self._chains.override(providers)
 
     @classmethod
     def from_env(cls, **overrides: Any) -> Self:
@@ -281,11 +331,11 @@ class LlmClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def _run(self, prompt: Prompt, output: object, options: Mapping[str, Any], live: bool) -> Run:
-        call = self._call(prompt, output, options, live)
+    def _chat(self, prompt: Prompt, output: object, options: Mapping[str, Any], streaming: bool) -> Chat:
+        call = self._call(read_options(options if output is None else {**options, "output": output}, OPTIONS))
         if call.tenant is not None:
             self._check_budget(call.options)
-        return Run(self._services, call)
+        return Chat(call, read_prompt(prompt), streaming)
 
     def _check_budget(self, options: Mapping[str, Any]) -> None:
         """A budget in memory is a weaker cap than it looks, so the user has to ask for that by name."""
@@ -299,9 +349,5 @@ class LlmClient:
                 "in variables, LLMCLIENT_STATE_URL or LLMCLIENT_STATE=memory"
             )
 
-    def _call(self, prompt: Prompt, output: object, options: Mapping[str, Any], live: bool) -> Call:
-        clean = read_options(options if output is None else {**options, "output": output}, OPTIONS)
-        return Call(self._rosters.choose(clean), read_prompt(prompt), clean, self._defaults, live)
-
-    def _errand(self, options: dict[str, Any]) -> Errand:
-        return Errand(self._services, self._rosters.choose(options), options, self._defaults)
+    def _call(self, options: dict[str, Any]) -> Call:
+        return Call(self._services, self._chains.choose(options), options, self._defaults)

@@ -44,10 +44,10 @@ class Runtime:
         import anyio
 
         self._token = anyio.lowlevel.current_token()
-        self.is_asyncio = isinstance(self._token.native_token, asyncio.AbstractEventLoop)
-        self.loop: Any = self._token.native_token
+        loop: Any = self._token.native_token
+        self.loop, self.is_asyncio = loop, isinstance(loop, asyncio.AbstractEventLoop)
         # This is anyio's clock, without the search for the running loop that it makes at each reading.
-        self.now: Callable[[], float] = self.loop.time if self.is_asyncio else _trio_clock()
+        self.now: Callable[[], float] = loop.time if self.is_asyncio else _trio_clock()
 
     def call_soon(self, function: Callable[[], object]) -> None:
         """Run a function on the loop, from any thread. If the loop has ended, it runs here instead."""

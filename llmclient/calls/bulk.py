@@ -1,6 +1,7 @@
-"""Many prompts through one chain, in bounded memory."""
+"""Many prompts through one chain, in bounded memory. A prompt that finds no room waits for it."""
 
 import functools
+import random
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sized
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
@@ -9,9 +10,10 @@ import anyio
 import msgspec
 
 from llmclient import runtime
-from llmclient.calls.patience import generate_patiently
+from llmclient.calls.chat import Chat
 from llmclient.chain.call import Call
-from llmclient.chain.connect import Services
+from llmclient.chain.recovery import LONGEST_WAIT
+from llmclient.chain.run import Run
 from llmclient.core.messages import ChatMessage
 from llmclient.core.policies import is_count
 from llmclient.core.prompt import Prompt, read_prompt
@@ -20,12 +22,16 @@ from llmclient.errors import (
     AllProvidersFailedError,
     AuthenticationError,
     BillingError,
+    BudgetExceededError,
     InvalidRequestError,
     LlmError,
+    RateLimitError,
 )
+from llmclient.targets.target import Target
 
 if TYPE_CHECKING:
     from llmclient.calls.progress import Progress
+
 
 T_co = TypeVar("T_co", covariant=True)
 Prompts: TypeAlias = Iterable[Prompt] | AsyncIterable[Prompt]
@@ -53,14 +59,14 @@ class Bulk(Generic[T_co]):
     _closed = False
 
     def __init__(
-        self, services: Services, template: Call, prompts: Prompts, concurrency: int, progress: bool
+        self, new_call: Callable[[], Call], prompts: Prompts, concurrency: int, progress: bool
     ) -> None:
         if not is_count(concurrency):
             raise InvalidRequestError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}")
         if not isinstance(prompts, Iterable | AsyncIterable) or isinstance(prompts, str | bytes | Mapping):
             raise InvalidRequestError(f"prompts must be an iterable of prompts, not {type(prompts).__name__}")
-        self._template = template
-        self._start = functools.partial(_Job, services, template, prompts, concurrency, progress)
+        self._template = new_call()  # A wrong option is found now.
+        self._start = functools.partial(_Job, new_call, prompts, concurrency, progress)
 
     async def __aenter__(self) -> Self:
         return self
@@ -74,7 +80,7 @@ class Bulk(Generic[T_co]):
     async def __anext__(self) -> BulkResult[T_co]:
         if self._job is None and not self._closed:
             # A missing key is no one row's fault.
-            await self._template.check_setup(self._template.roster.targets)
+            await self._template.check_setup(self._template.chain.targets, billed=True)
         if self._closed:
             raise StopAsyncIteration
         job = self._job = self._job or self._start()
@@ -109,10 +115,10 @@ class _Job:
     _progress: "Progress | None" = None
 
     def __init__(
-        self, services: Services, template: Call, prompts: Prompts, concurrency: int, progress: bool
+        self, new_call: Callable[[], Call], prompts: Prompts, concurrency: int, progress: bool
     ) -> None:
         self.runtime = runtime.current()
-        self._generate = functools.partial(generate_patiently, services, template)
+        self._new_call = new_call
         # A prompt holds its slot until the caller takes its result, so a slow caller slows the job.
         self._slots = anyio.Semaphore(concurrency, fast_acquire=True)
         self._results: deque[BulkResult[Any]] = deque()
@@ -180,7 +186,7 @@ class _Job:
 
     async def _answer(self, index: int, messages: list[ChatMessage]) -> None:
         try:
-            response = await self._generate(messages)
+            response = await _generate_patiently(self._new_call(), messages)
         except Exception as error:
             self._finish(BulkResult(index, None, error))
         else:
@@ -245,3 +251,46 @@ def _is_locked_out(error: Exception) -> bool:
     # After a prompt has queued, the error tells only of the providers that it queued for.
     last = {(one.provider, one.model): one.error for one in error.attempts if one.outcome != "skipped"}
     return all(isinstance(one, AuthenticationError | BillingError) for one in (*errors, *last.values()))
+
+
+_RESERVED_PAUSE = 0.2
+
+
+async def _generate_patiently(call: Call, messages: list[ChatMessage]) -> Response[Any]:
+    """Go through the chain as usual, and then queue for the providers that had no room."""
+    targets = call.chain.order()
+    while True:
+        try:
+            return await Run(Chat(call, messages), targets).complete()
+        except LlmError as error:
+            targets, wait = _still_to_ask(error, targets, queued=call.waits_for_room)
+            if not targets or runtime.current().now() + wait >= call.deadline:
+                raise
+            call.attempts = [attempt for attempt in call.attempts if attempt.outcome != "skipped"]
+            # It now keeps its place in a provider's queue for as long as it takes, so that no row starves.
+            call.waits_for_room = not isinstance(error, BudgetExceededError)
+        await runtime.sleep(wait)
+
+
+def _still_to_ask(error: LlmError, targets: list[Target], queued: bool) -> tuple[list[Target], float]:
+    """Those that were sent nothing only for want of room, and the seconds until one may take the call."""
+    asked = {(attempt.provider, attempt.model) for attempt in error.attempts if attempt.outcome != "skipped"}
+    waits = {}
+    if isinstance(error, BudgetExceededError):
+        if error.code == "reserved":  # Calls in flight give back what they do not use.
+            waits = {_key(target): _RESERVED_PAUSE * random.uniform(0.5, 1) for target in targets}
+    else:
+        for attempt in error.attempts:
+            if isinstance(reason := attempt.error, RateLimitError):
+                # The line does the waiting, unless it just refused to or the provider asked for the pause.
+                wait = (reason.retry_after or 0) if queued or reason.code in ("held", "spent") else 0
+                waits[attempt.provider, attempt.model] = wait
+    agents = {_key(target) for target in targets if target.quirks["runs_tools"]}
+    if agents & asked:  # One of them may have run its tools.
+        asked |= agents
+    waits = {key: wait for key, wait in waits.items() if key not in asked and wait <= LONGEST_WAIT}
+    return [target for target in targets if _key(target) in waits], min(waits.values(), default=0) + 0.005
+
+
+def _key(target: Target) -> tuple[str, str]:
+    return target.name, target.provider.model

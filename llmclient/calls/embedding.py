@@ -1,19 +1,24 @@
 """Embedding any number of texts, a batch at a time, with one model."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Set
-from typing import Any
+
+import anyio
 
 from llmclient import errors
-from llmclient.calls.lookup import Errand, LookupCall, passed_over, request_for
-from llmclient.calls.windows import check_lengths
+from llmclient.calls.chat import TEMPLATE_TOKENS, TURN_TOKENS
+from llmclient.calls.lookup import CountText, Lookup, list_models
+from llmclient.chain.call import Call
+from llmclient.chain.operation import Estimate, PreparedRequest
+from llmclient.chain.run import Run
 from llmclient.core.messages import text_bytes
 from llmclient.core.policies import is_count
-from llmclient.core.response import NO_USAGE, Embeddings, Response, Usage
-from llmclient.providers.base import Translation
+from llmclient.core.response import NO_USAGE, Embeddings, Usage
+from llmclient.errors import ContextLengthError, LlmError, ProviderError
 from llmclient.providers.decoder import malformed
-from llmclient.providers.draft import Draft
 from llmclient.providers.lookups.embedding import Embedder, embedder_of
+from llmclient.providers.report import ReplyReport, check_prompt_was_read
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
 
@@ -23,19 +28,21 @@ _TOO_MANY = re.compile(r"batch|too many (inputs|tokens)|per.request|array length
 class _Job:
     """What the batches of one call share."""
 
-    def __init__(self, errand: Errand, dimensions: int | None) -> None:
-        self.errand = errand
+    def __init__(self, call: Call, dimensions: int | None) -> None:
+        self.call = call
         self.dimensions = self.width = dimensions
-        able = {target: made for target in errand.roster.targets if (made := embedder_of(target.provider))}
+        able = {target: made for target in call.chain.targets if (made := embedder_of(target.provider))}
         # In the order as written, so that neither a pool nor an outage changes the vector space.
-        self.leader = next(iter(able), errand.roster.targets[0])
+        self.leader = next(iter(able), call.chain.targets[0])
         model = self.leader.provider.model
         self.formats = {target: made for target, made in able.items() if target.provider.model == model}
-        self.excuses = dict.fromkeys(able, f"its model is not {model}, and vectors of two models do not mix")
+        self.reasons_to_skip = dict.fromkeys(
+            able, f"its model is not {model}, and vectors of two models do not mix"
+        )
         # The strictest limits, so that any batch can fall back.
         self.most_texts = min((made.most_texts for made in self.formats.values()), default=1)
         self.most_bytes = min((made.most_bytes for made in self.formats.values()), default=1)
-        tenant = errand.options.get("tenant") or errand.defaults.get("tenant")
+        tenant = call.tenant
         for limits in (tenant and tenant.limits, *(target.provider.limits for target in self.formats)):
             if limits and limits.tokens_per_minute:
                 self.most_bytes = min(self.most_bytes, 4 * limits.tokens_per_minute)
@@ -61,30 +68,33 @@ class _Job:
         return False
 
 
-class _EmbedCall(LookupCall[list[list[float]]]):
-    operation = "embeddings"
+class _Embed(Lookup[Embeddings]):
+    """One batch of texts."""
+
+    name = "embed"
 
     def __init__(self, job: _Job, texts: list[str]) -> None:
-        super().__init__(job.errand)
+        super().__init__(job.call)
         self._job = job
         self._texts = texts
 
-    async def check_setup(self, targets: list[Target]) -> None:
-        await super().check_setup([target for target in targets if target in self._job.formats])
+    def why_not(self, target: Target) -> str | None:
+        return (
+            None if target in self._job.formats else self._job.reasons_to_skip.get(target, "it cannot embed")
+        )
 
-    def access(self, target: Target) -> Access:
-        self._format(target)  # This reason comes before a tenant's lack of a key.
-        return super().access(target)
+    def prepare(self, access: Access, allowance: float = math.inf) -> PreparedRequest:
+        embedder = self._job.formats[access.target]
+        body = embedder.body(self._texts, self._job.dimensions, access.extra_body)
+        return PreparedRequest.json(access.target.provider.address(embedder.path()), body, [])
 
-    def translate(self, target: Target, allowance: float = 0) -> Translation:
-        format = self._format(target)
-        body = format.body(self._texts, self._job.dimensions, self.extra_body(target))
-        return request_for(target, format.path(), body, self._texts)
+    def estimate(self, access: Access, request: PreparedRequest) -> Estimate:
+        return Estimate(sum(map(text_bytes, self._texts)), TEMPLATE_TOKENS + TURN_TOKENS * len(self._texts))
 
-    def read(self, target: Target, data: bytes, draft: Draft) -> list[list[float]]:
-        vectors, tokens, draft.model = self._format(target).read(data)
+    def read(self, target: Target, request: PreparedRequest, body: bytes, report: ReplyReport) -> Embeddings:
+        vectors, tokens, report.model = self._job.formats[target].read(body)
         if tokens is not None:
-            draft.usage = Usage(tokens, 0)
+            report.usage = Usage(tokens, 0)
         if len(vectors) != len(self._texts):
             raise malformed(f"the reply has {len(vectors)} vectors for {len(self._texts)} texts")
         width, wanted = len(vectors[0]), self._job.width
@@ -94,41 +104,41 @@ class _EmbedCall(LookupCall[list[list[float]]]):
             whose = "that `dimensions` asks for" if self._job.dimensions else "of the earlier batches"
             message = f"its vectors have {width} numbers, not the {wanted} {whose}"
             raise errors.InvalidResponseError(message, code=errors.BAD_ANSWER, retryable=False)
-        return vectors
+        if target.quirks["may_cut_prompt"]:
+            check_prompt_was_read(
+                self._texts, len(request.body), report.usage, is_one_prompt=len(vectors) == 1
+            )
+        model = report.model or target.provider.model
+        return Embeddings(vectors, target.name, model, report.usage, (), tuple(request.notes))
 
-    def _format(self, target: Target) -> Embedder:
-        if target not in self._job.formats:
-            raise passed_over(self._job.excuses.get(target, "it cannot embed"))
-        return self._job.formats[target]
 
-
-async def embed(errand: Errand, given: object, dimensions: int | None) -> Embeddings:
+async def embed(call: Call, given: object, dimensions: int | None) -> Embeddings:
     texts = _read_texts(given)
     if dimensions is not None and not is_count(dimensions):
         raise errors.InvalidRequestError(f"dimensions must be a whole number, 1 or more, not {dimensions!r}")
-    job = _Job(errand, dimensions)
+    job = _Job(call, dimensions)
     if not texts:
         return Embeddings([], job.leader.name, job.leader.provider.model, Usage(0, 0), ())
-    for target in await check_lengths(errand, job.formats, texts):
+    for target in await _check_lengths(call, job.formats, texts):
         del job.formats[target]
-        job.excuses[target] = "it cuts long texts, and these could not be counted"
+        job.reasons_to_skip[target] = "it cuts long texts, and these could not be counted"
     vectors: list[list[float]] = []
-    answers: list[Response[Any]] = []
+    answers: list[Embeddings] = []
     while batch := job.batch(texts, len(vectors)):
         try:
-            answers.append(await errand.run(call := _EmbedCall(job, batch)))
+            answers.append(await Run(_Embed(job, batch)).complete())
         except errors.ProviderError as error:
             if job.learn(error, len(batch)):
                 continue
             if len(batch) < len(texts):  # A provider counts from the start of the batch.
                 error.add_note(f"The batch was texts {len(vectors)} to {len(vectors) + len(batch) - 1}.")
             raise
-        vectors += call.found
+        vectors += answers[-1].vectors
         job.width = len(vectors[0])
     counts = [answer.usage for answer in answers]
     usage = NO_USAGE if NO_USAGE in counts else sum(counts, NO_USAGE)  # A part would pass for the whole.
     notes = tuple(dict.fromkeys(note for answer in answers for note in answer.notes))
-    return Embeddings(vectors, answers[-1].provider, answers[-1].model, usage, tuple(errand.attempts), notes)
+    return Embeddings(vectors, answers[-1].provider, answers[-1].model, usage, tuple(call.attempts), notes)
 
 
 def _read_texts(given: object) -> list[str]:
@@ -143,3 +153,63 @@ def _read_texts(given: object) -> list[str]:
         if not text:
             raise errors.InvalidRequestError(f"text {index} is empty")
     return texts
+
+
+_AT_ONCE = 8
+_MARKERS = 2  # Tokens that a tokenizer may put round a text.
+
+
+async def _check_lengths(call: Call, formats: Mapping[Target, Embedder], texts: list[str]) -> list[Target]:
+    """For providers that cut long texts and say nothing: raise if one is too long, before any is paid for.
+
+    Returns the providers for which nobody could tell.
+    """
+    cutting = {target: format for target, format in formats.items() if format.cuts_after}
+    if not cutting:
+        return []
+    targets = list(cutting)
+    window = min(format.cuts_after or 0 for format in cutting.values())
+    # No token is shorter than a byte, so most texts need no count.
+    doubtful = [index for index, text in enumerate(texts) if text_bytes(text) + _MARKERS > window]
+    try:
+        counts = await _count(call, targets, {texts[index] for index in doubtful})
+        if max(counts.values(), default=0) > window and cutting[targets[0]].may_take_more:
+            model = targets[0].provider.model.removeprefix("models/")
+            listed = await list_models(call, targets)
+            window = next((info.max_input_tokens for info in listed if info.id == model), None) or window
+    except ProviderError as error:
+        if len(cutting) < len(formats):
+            return targets
+        error.attempts = tuple(call.attempts)
+        error.add_note(
+            f"Texts of about {window} bytes or more are counted first: this provider cuts long ones."
+        )
+        raise
+    for index in doubtful:
+        if (count := counts[texts[index]]) > window:
+            message = f"text {index} has {count} tokens, and the model would cut it at {window}"
+            too_long = ContextLengthError(message, provider=targets[0].name, code="would_truncate")
+            too_long.attempts = tuple(call.attempts)
+            raise too_long
+    return []
+
+
+async def _count(call: Call, targets: list[Target], waiting: set[str]) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    failures: list[LlmError] = []
+
+    async def work() -> None:
+        while waiting:
+            text = waiting.pop()
+            try:
+                counts[text] = await Run(CountText(call, text), targets).complete()
+            except LlmError as error:
+                failures.append(error)
+                return group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for _ in range(min(_AT_ONCE, len(waiting))):
+            group.start_soon(work)
+    if failures:
+        raise failures[0]
+    return counts

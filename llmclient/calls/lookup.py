@@ -1,31 +1,37 @@
-"""What embedding, counting and listing share: calls that ask for no answer text, made one after another."""
+"""Calls whose reply is one JSON body: what they share, counting tokens, and listing models."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypedDict, TypeVar
+import math
+from collections.abc import Mapping
+from typing import Any, TypedDict, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from llmclient import codec, runtime
-from llmclient.calls.health import for_operation
+from llmclient import codec
 from llmclient.calls.options import OPTIONS
 from llmclient.chain.call import Call
-from llmclient.chain.connect import Services
+from llmclient.chain.exchange import Exchange
+from llmclient.chain.operation import Operation, PreparedRequest
 from llmclient.chain.run import Run
 from llmclient.core.messages import ChatMessage
 from llmclient.core.policies import Timeouts
-from llmclient.core.response import Attempt, Response, Usage
-from llmclient.errors import LlmError, UnsupportedError
-from llmclient.providers.base import Translation
-from llmclient.providers.decoder import Decoder
-from llmclient.providers.draft import Draft
-from llmclient.providers.lookups.base import Lookup, LookupDecoder
-from llmclient.targets.chains import ProviderChain
+from llmclient.core.response import ModelInfo, Usage
+from llmclient.core.settings import merge
+from llmclient.errors import InvalidResponseError, ProviderError
+from llmclient.providers.base import translate
+from llmclient.providers.decoder import BodyDecoder, malformed, read_json
+from llmclient.providers.lookups.counting import counter_of
+from llmclient.providers.lookups.listing import Page, lister_of
+from llmclient.providers.report import ReplyReport
 from llmclient.targets.pool import Providers
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
 from llmclient.tenants.tenant import Tenant
 
 T = TypeVar("T")
+
+_MOST_PAGES = 1000
+_MOST_MODELS = 100_000
 
 
 class ListOptions(TypedDict, total=False):
@@ -48,81 +54,136 @@ LIST_OPTIONS = {name: OPTIONS[name] for name in ListOptions.__annotations__}
 EMBED_OPTIONS = {name: OPTIONS[name] for name in EmbedOptions.__annotations__}
 
 
-class Errand:
-    """One call of the user's. Its requests share its options, its `total_timeout` and its attempts."""
+class Lookup(Operation[T]):
+    """An operation whose reply is one JSON body. Override `prepare` and `read`."""
 
-    def __init__(
-        self, services: Services, roster: ProviderChain, options: dict[str, Any], defaults: Mapping[str, Any]
-    ) -> None:
-        self.roster = roster
-        self.options = {name: value for name, value in options.items() if name in EMBED_OPTIONS}
-        self.defaults = {name: value for name, value in defaults.items() if name in EMBED_OPTIONS}
-        self.attempts: list[Attempt] = []
-        self._services = services
-        self._now = runtime.current().now
-        self._began = self._now()
-
-    async def run(self, call: "LookupCall[Any]", targets: list[Target] | None = None) -> Response[Any]:
-        """Take one request through the chain. What it found is then in `call.found`."""
-        call.spent = self._now() - self._began
-        run = Run(self._services, call, targets)
-        try:
-            await run.advance()
-        except LlmError as error:
-            self.attempts += error.attempts
-            error.attempts = tuple(self.attempts)
-            raise
-        assert run.response is not None
-        self.attempts += run.response.attempts
-        return run.response
-
-
-class LookupCall(Call, Generic[T]):
-    """Override `translate` and `read`."""
-
-    found: T
-    answered_by: Target
-
-    def __init__(self, errand: Errand) -> None:
-        super().__init__(errand.roster, [], errand.options, errand.defaults, live=False)
-
-    def read(self, target: Target, data: bytes, draft: Draft) -> T:
+    def read(self, target: Target, request: PreparedRequest, body: bytes, report: ReplyReport) -> T:
+        """The result. Any error that a body of the wrong shape causes here becomes a `ProviderError`."""
         raise NotImplementedError
 
-    def settings(self, target: Target) -> dict[str, Any]:
+    def decoder(self, target: Target, request: PreparedRequest) -> BodyDecoder[T]:
+        def read(body: bytes, report: ReplyReport) -> T:
+            result = read_json(body, lambda json: self.read(target, request, json, report))
+            if not self.billed:
+                report.usage = Usage(0, 0)
+            return result
+
+        return BodyDecoder(read)
+
+    async def finish(self, exchange: Exchange) -> T:
+        assert isinstance(exchange.decoder, BodyDecoder)
+        result: T = exchange.decoder.value
+        return result
+
+
+class CountTokens(Lookup[int]):
+    """Counts a prompt as `generate` would send it."""
+
+    name = "count_tokens"
+    billed = False
+
+    def __init__(self, call: Call, messages: list[ChatMessage]) -> None:
+        super().__init__(call)
+        self._messages = messages
+
+    def why_not(self, target: Target) -> str | None:
+        return None if counter_of(target.provider) else "it cannot count tokens"
+
+    def prepare(self, access: Access, allowance: float = math.inf) -> PreparedRequest:
+        provider = access.target.provider
+        counter = counter_of(provider)
+        assert counter is not None
+        # The counter keeps only the fields that it knows, so the call's own `extra_body` is added after it.
+        body = merge(counter.body(self._chat_body(access)), self._extra_body(access))
+        return PreparedRequest.json(provider.address(counter.path), body, [], counter.field)
+
+    def read(self, target: Target, request: PreparedRequest, body: bytes, report: ReplyReport) -> int:
+        count = msgspec.convert(codec.decode(body, codec.OBJECT)[request.context], int, strict=False)
+        if count < 0:
+            raise malformed("the reply's count is negative")
+        return count
+
+    def _chat_body(self, access: Access) -> dict[str, Any]:
+        target, tenant = access.target, access.tenant
+        # Of the defaults, only `system` is a part of the prompt.
+        settings = {
+            "system": target.defaults.get("system"),
+            **self.call.options,
+            "identity": tenant and tenant.system,
+        }
+        return translate(target.provider, target.quirks, self._messages, settings, target.extra_body)[1]
+
+    def _extra_body(self, access: Access) -> Mapping[str, Any]:
+        return access.call_body or {}
+
+
+class CountText(CountTokens):
+    """Counts one text with nothing added to it."""
+
+    def __init__(self, call: Call, text: str) -> None:
+        super().__init__(call, [ChatMessage("user", text)])
+
+    def _chat_body(self, access: Access) -> dict[str, Any]:
+        return translate(access.target.provider, access.target.quirks, self._messages, {}, {})[1]
+
+    def _extra_body(self, access: Access) -> Mapping[str, Any]:
         return {}
 
-    def is_open_ended(self, target: Target) -> bool:
-        return False
 
-    def decoder(self, target: Target, translation: Translation) -> Decoder:
-        def read(data: bytes, draft: Draft) -> None:
-            self.found, self.answered_by = self.read(target, data, draft), target
-            if not self.billed:
-                draft.usage = Usage(0, 0)
+class _ListPage(Lookup[tuple[Target, Page]]):
+    """One page of models, and the provider that gave it."""
 
-        return LookupDecoder(translation.request, read)
+    name = "list_models"
+    billed = False
 
-    def access(self, target: Target) -> Access:
-        access = super().access(target)
-        scope = for_operation(access.scope, self.operation)
-        return replace(access, scope=scope if self.billed else replace(scope, tenant_budget=None))
+    def __init__(self, call: Call, cursors: list[str], models: int) -> None:
+        super().__init__(call)
+        self._cursors = cursors  # Of every page after the first, up to this one.
+        self._models = models  # On the pages before.
+
+    def why_not(self, target: Target) -> str | None:
+        return None if lister_of(target.provider) else "it cannot list its models"
+
+    def prepare(self, access: Access, allowance: float = math.inf) -> PreparedRequest:
+        provider = access.target.provider
+        lister = lister_of(provider)
+        assert lister is not None
+        url = provider.address(lister.path(self._cursors[-1] if self._cursors else None))
+        return PreparedRequest("GET", url, context=lister)
+
+    def read(
+        self, target: Target, request: PreparedRequest, body: bytes, report: ReplyReport
+    ) -> tuple[Target, Page]:
+        page: Page = request.context.read(codec.decode(body, codec.ANY))
+        if (cursor := page.cursor) is not None:
+            if not (isinstance(cursor, str) and cursor.isprintable()):
+                raise malformed("the reply's cursor is not text")
+            if (
+                cursor in self._cursors
+                or len(self._cursors) + 1 >= _MOST_PAGES
+                or self._models > _MOST_MODELS
+            ):
+                raise InvalidResponseError("its list of models does not end", code="endless", retryable=False)
+        return target, page
 
 
-def request_for(
-    target: Target, path: str, body: dict[str, Any] | None = None, paid_for: Sequence[str] = ()
-) -> Translation:
-    """A POST of the body or, with none, a GET."""
-    provider = target.provider
-    request = Lookup([ChatMessage("user", text) for text in paid_for], False, target.quirks, provider.issuer)
-    if body is None:
-        return Translation(request, provider.address(path), b"", "GET")
-    encoded, was_fixed = codec.encode_fixing(body)
-    request.size = len(encoded)
-    if was_fixed:
-        request.note("surrogate_replaced", "half of a surrogate pair was sent as U+FFFD")
-    return Translation(request, provider.address(path), encoded)
+async def list_models(call: Call, targets: list[Target]) -> list[ModelInfo]:
+    while True:
+        target, page = await Run(_ListPage(call, [], 0), targets).complete()
+        try:
+            return await _read_on(call, target, page)
+        except ProviderError:
+            # A cursor means nothing to another provider, so the next one starts from its own first page.
+            if not (targets := targets[targets.index(target) + 1 :]):
+                raise
 
 
-def passed_over(why: str) -> UnsupportedError:
-    return UnsupportedError(f"passed over: {why}", code="unsupported")
+async def _read_on(call: Call, target: Target, page: Page) -> list[ModelInfo]:
+    models: dict[str, ModelInfo] = {}
+    cursors: list[str] = []
+    while True:
+        models.update({model.id: replace(model, provider=target.name) for model in page.models})
+        if page.cursor is None:
+            return list(models.values())
+        cursors.append(page.cursor)
+        _, page = await Run(_ListPage(call, cursors, len(models)), [target]).complete()

@@ -1,1 +1,1 @@
-"""One call: its plan, the gate, its attempts, hedging and recovery. Nothing here knows a wire format."""
+"""Taking one operation through the providers. `run` has the theory. Nothing here knows a wire format."""

@@ -1,155 +1,119 @@
-"""One call's prompt and options, and what they become for each target."""
+"""What a client's calls share, and what the requests of one call share."""
 
 import contextlib
 import math
 import time
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
 
-from llmclient.chain import estimates
-from llmclient.core.messages import ChatMessage
-from llmclient.core.output import Output
+import msgspec
+
+from llmclient.chain.gate import Gate
 from llmclient.core.prices import PriceSource
-from llmclient.core.response import Usage
-from llmclient.core.secrets import without_secrets
-from llmclient.core.settings import merge
-from llmclient.errors import AuthenticationError
-from llmclient.providers.base import Translation, translate
-from llmclient.providers.decoder import Decoder
+from llmclient.core.response import Attempt, Usage
+from llmclient.errors import AuthenticationError, ConfigurationError, ProviderError, ProviderTimeoutError
 from llmclient.runtime import load_once
 from llmclient.targets.chains import ProviderChain
-from llmclient.targets.keys import Credential, account_headers
-from llmclient.targets.target import Deadlines, Target
-from llmclient.tenants import tenant as gateway
-from llmclient.tenants.access import Access, for_own_chain, tenant_access, uses_operator_keys
-from llmclient.tenants.tenant import Tenant
-from llmclient.translate.quirks import Quirks
+from llmclient.targets.keys import Credential
+from llmclient.targets.target import Target
+from llmclient.tenants.access import Access, operator_keys, resolve_access
+from llmclient.tenants.tenant import Tenant, check_session
+from llmclient.transport.engines import Engines
+
+if TYPE_CHECKING:
+    from llmclient.chain.operation import Operation
 
 
-def _load_prices(vendor: str) -> None:
-    """The first lookup in the price table imports it, which takes about 0.3 s."""
-    PriceSource(vendor, "any").cost(Usage(1, 1), None, time.time())
+class Watch(Protocol):
+    """Follows one run, for telemetry. No method may raise."""
+
+    def sending(self, access: Access, headers: dict[str, str]) -> AbstractContextManager[object]:
+        """An attempt's request is sent inside this block. Trace headers may be added to `headers`."""
+
+    def attempt(self, target: Target, attempt: Attempt) -> None:
+        """An attempt has ended, or a target was skipped."""
+
+    def content(self) -> None:
+        """The caller of a stream is being given content."""
+
+    def end(self, result: object, error: BaseException | None) -> None:
+        """The run has ended. With neither a result nor an error, the caller left a stream."""
+
+
+Observer = Callable[["Operation[Any]"], Watch | None]
+
+
+class Services(msgspec.Struct, frozen=True):
+    """What a client's calls share."""
+
+    gate: Gate
+    engines: Engines
+    guarded_engines: Engines  # For the URLs of a tenant's own chain.
+    retries: int
+    on_attempt: Callable[[Attempt], object] | None
+    observer: Observer | None
 
 
 class Call:
-    """A chat call. Other kinds of call override `translate` and `decoder`."""
+    """One call of the user's. It may take several runs, as for the batches of `embed`.
 
-    operation = "chat"  # As telemetry names it.
-    spent = 0.0  # Seconds of `total_timeout` that earlier runs for the same caller have used.
-    billed = True  # It is paid for, and so counts against a budget.
-    _withheld: Collection[str] = ()  # The providers that do not get the call's headers and extra body.
+    They share its options, its `total_timeout` and its record of attempts.
+    """
 
     def __init__(
-        self,
-        roster: ProviderChain,
-        messages: list[ChatMessage],
-        options: dict[str, Any],
-        defaults: Mapping[str, Any],
-        live: bool,
+        self, services: Services, chain: ProviderChain, options: dict[str, Any], defaults: Mapping[str, Any]
     ) -> None:
-        if roster.untrusted:
-            options, self._withheld = for_own_chain(options, roster.targets)
-        self.roster = roster
-        self.messages = messages
+        self.services = services
+        self.chain = chain
         self.options = options  # Only those that the call itself gave.
-        self.policy = policy = {**defaults, **options}  # For the options that no adapter overrides.
-        self.live = live  # The caller is given events as they come.
-        self.wire_stream = live or "hedge_after" in policy
-        self.output: Output | None = policy.get("output")
-        self.tenant: Tenant | None = policy.get("tenant")
-        self.corrections: dict[Target, list[ChatMessage]] = {}  # Turns that ask for valid output again.
-        self.amended: dict[Target, Quirks] = {}
+        self.policy = {**defaults, **options}  # For the options that no adapter overrides.
+        self.tenant: Tenant | None = self.policy.get("tenant")
+        self.attempts: list[Attempt] = []
+        self.began = self.deadline = math.inf  # Until its first run starts, on the event loop's clock.
+        self.waits_for_room = False  # It stays in a provider's queue for as long as it takes.
         self._keys: dict[Target, Credential | None] = {}
+        self._access: dict[Target, Access] = {}
         if "session" in options:
-            gateway.check_session(options["session"], self.tenant)
+            check_session(options["session"], self.tenant)
 
-    async def check_setup(self, targets: list[Target]) -> None:
-        """Find every key and price first: a typo must not move traffic to the backup, or lie in wait."""
+    def start_clock(self, now: float) -> None:
+        if self.began == math.inf:
+            self.began, self.deadline = now, now + self.policy.get("total_timeout", math.inf)
+
+    async def check_setup(self, targets: list[Target], billed: bool) -> None:
+        """Find every key and price first, so that a typo cannot move traffic to the backup unnoticed."""
         tenant = self.tenant
-        if tenant is None or uses_operator_keys(tenant, self.roster.untrusted):
+        self._keys.update(operator_keys(self.chain, tenant, targets))
+        if billed and tenant is not None and tenant.budget is not None and tenant.budget.usd is not None:
             for target in targets:
-                self._keys[target] = target.fixed_key or target.key()
-        if tenant is not None and tenant.budget is not None and tenant.budget.usd is not None and self.billed:
-            for target in targets:
-                if target.price_source.own is None and target.price_source.vendor is not None:
-                    await load_once(_load_prices, target.price_source.vendor)
-                if not target.has_price:
-                    with contextlib.suppress(AuthenticationError):  # It would be passed over.
-                        self.access(target)
-                        raise estimates.no_price(target)
+                await self._check_price(target)
 
     def access(self, target: Target) -> Access:
-        if self.tenant is None:
-            return Access(self._keys.get(target), target.scope, target.headers)
-        return tenant_access(self.tenant, target, self.roster.untrusted, self._keys.get(target))
+        """Raises `AuthenticationError` if the call has no key for this provider."""
+        if target not in self._access:
+            key = self._keys.get(target)
+            self._access[target] = resolve_access(self.chain, target, self.tenant, self.options, key)
+        return self._access[target]
 
-    def settings(self, target: Target) -> dict[str, Any]:
-        return {**target.defaults, **self.options}
-
-    def is_open_ended(self, target: Target) -> bool:
-        """A budget decides how long the answer may be."""
-        budgeted = self.tenant is not None and self.tenant.budget is not None
-        return budgeted and "max_tokens" not in self.settings(target)
-
-    def translate(self, target: Target, allowance: float = math.inf) -> Translation:
-        messages, settings, options = self.messages, self.settings(target), self.options
-        if target in self.corrections:
-            messages = [*messages, *self.corrections[target]]
-        if self.tenant is not None:
-            settings["identity"] = self.tenant.system
-            if self.is_open_ended(target):
-                settings["allowance"] = allowance
-        quirks = self.amended.get(target, target.quirks)
-        translation = translate(
-            target.provider,
-            quirks,
-            messages,
-            settings,
-            self.output,
-            self.wire_stream,
-            self.extra_body(target),
-            self.live,
+    def out_of_time(self) -> ProviderError:
+        seconds = self.policy["total_timeout"]
+        return ProviderTimeoutError(
+            f"the call's total_timeout of {seconds:g} s ran out", code="total_timeout"
         )
-        if self.tenant is not None and self.tenant.credentials and target.name not in self.tenant.credentials:
-            for name in self.tenant.credentials.keys() - {other.name for other in self.roster.targets}:
-                translation.request.note(
-                    "unknown_provider", f"the tenant's key for {name!r} matches no provider"
+
+    async def _check_price(self, target: Target) -> None:
+        if target.price_source.own is None and target.price_source.vendor is not None:
+            await load_once(_load_prices, target.price_source.vendor)
+        if not target.has_price:
+            with contextlib.suppress(AuthenticationError):  # It would be skipped, and so needs no price.
+                self.access(target)
+                raise ConfigurationError(
+                    f"a dollar budget needs a price for {target.scope.label}: "
+                    f"pass prices={{{target.provider.model!r}: Price(input, output)}} to the client"
                 )
-        for name in ("session", "gateway_skill"):
-            if name in options and name not in quirks["context_headers"]:
-                translation.request.note("setting_dropped", f"{name} was left out: this is no agent gateway")
-        if "extra_body" in options or "headers" in options or self.roster.keyed:
-            if target.name in self._withheld:
-                translation.request.note(
-                    "setting_dropped",
-                    "the call's headers and extra_body were left out: a tenant chose this URL",
-                )
-            for name in {*self.roster.keyed, *options.get("extra_body", ()), *options.get("headers", ())}:
-                if all(name != other.name for other in self.roster.targets):
-                    translation.request.note("unknown_provider", f"settings for {name!r} match no provider")
-        return translation
 
-    def decoder(self, target: Target, translation: Translation) -> Decoder:
-        return target.provider.decoder(translation.request)
 
-    def extra_body(self, target: Target) -> dict[str, Any]:
-        if "extra_body" not in self.options:
-            return target.extra_body
-        return merge(target.extra_body, self.options["extra_body"].get(target.name, {}))
-
-    def headers(self, target: Target, access: Access, key: str | None) -> dict[str, str]:
-        headers = {**access.headers, **target.provider.auth_headers(key)} if key else dict(access.headers)
-        if key and target.provider.vendor.account_variables and access.paid_by == "operator":
-            headers = {**account_headers(target.provider), **headers}
-        if "headers" in self.options:
-            given = self.options["headers"].get(target.name, {})
-            if not uses_operator_keys(self.tenant, self.roster.untrusted):
-                given = target.keyless(without_secrets(given) if self.roster.untrusted else given)
-            headers.update(given)
-        if names := target.quirks["context_headers"]:
-            gateway.set_context_headers(headers, names, self.tenant, self.settings(target))
-        return headers
-
-    def deadlines(self, target: Target) -> Deadlines:
-        timeout = self.options.get("timeout")
-        return target.deadlines if timeout is None else target.deadlines.under(timeout)
+def _load_prices(vendor: str) -> None:
+    """The first lookup in the price table imports it, which would stall the loop."""
+    PriceSource(vendor, "any").cost(Usage(1, 1), None, time.time())

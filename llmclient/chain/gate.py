@@ -1,4 +1,4 @@
-"""The gate: every attempt gets a lease here, or a reason why not."""
+"""The gate: every attempt gets a permit here, from the shared state, or a reason why not."""
 
 import contextlib
 from collections.abc import Awaitable
@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 import msgspec
 
 from llmclient import errors
-from llmclient.chain.plan import LONGEST_WAIT
+from llmclient.chain.recovery import LONGEST_WAIT
 from llmclient.runtime import Expired, current
 from llmclient.state.interface import NANOS, AttemptResult, AttemptScope, Denial, Permit, Quote, State
 from llmclient.state.waiting import Waiter
@@ -39,6 +39,7 @@ class PermitRequest(msgspec.Struct, frozen=True):
     quote: Quote | None
     last_resort: bool
     in_flight: set[object]  # The provider's open attempts.
+    always_wait: bool  # It queues even where the limits say `when_full="next"`.
 
 
 class Gate:
@@ -49,23 +50,22 @@ class Gate:
         self._max_connections = max_connections
         self._lines = state.lines
 
-    async def enter(self, ask: PermitRequest, patience: float) -> Permit:
-        """Queue for at most `patience` seconds. Raises `Deferred`, or why it cannot be sent."""
-        scope, lines, verdict = ask.scope, self._lines, None
+    async def enter(self, request: PermitRequest, timeout: float) -> Permit:
+        """Queue for at most `timeout` seconds. Raises `Deferred`, or why it cannot be sent."""
+        scope, lines, verdict = request.scope, self._lines, None
         # Nobody jumps a queue.
         if not lines.open or not (scope.line in lines.open or (scope.line, scope.tenant) in lines.open):
             try:
-                verdict = await self._take(ask)
+                verdict = await self._take(request)
             finally:
-                if lines.open and not isinstance(
-                    verdict, Permit
-                ):  # Someone may wait for the connection it held.
+                # Another call may be waiting for the connection that this one held while it asked.
+                if lines.open and not isinstance(verdict, Permit):
                     lines.wake(scope.line)
-        if verdict is None or (isinstance(verdict, Denial) and _queues(ask, verdict, patience)):
-            verdict = await self._queue(ask, patience, verdict)
+        if verdict is None or (isinstance(verdict, Denial) and _should_wait(request, verdict, timeout)):
+            verdict = await self._queue(request, timeout, verdict)
         if isinstance(verdict, Permit):
             return verdict
-        raise _objection(ask, verdict, patience)
+        raise _error_for(request, verdict, timeout)
 
     def leave(self, permit: Permit, result: AttemptResult) -> None:
         self.state.settle(permit, result)
@@ -74,30 +74,30 @@ class Gate:
             if permit.scope.tenant is not None:
                 self._lines.wake((None, permit.scope.tenant))
 
-    def _take(self, ask: PermitRequest) -> Awaitable[Permit | Denial]:
-        if ask.scope.tenant is None:
-            return self.state.take(ask.scope, ask.tokens, ask.quote, ask.last_resort)
-        return self._take_for_tenant(ask)
+    def _take(self, request: PermitRequest) -> Awaitable[Permit | Denial]:
+        if request.scope.tenant is None:
+            return self.state.take(request.scope, request.tokens, request.quote, request.last_resort)
+        return self._take_for_tenant(request)
 
-    async def _take_for_tenant(self, ask: PermitRequest) -> Permit | Denial:
+    async def _take_for_tenant(self, request: PermitRequest) -> Permit | Denial:
         # Tenants wait for a connection here, by turns: in the engine's queue one could crowd out the rest.
-        if len(ask.in_flight) >= self._max_connections:
+        if len(request.in_flight) >= self._max_connections:
             return _NO_CONNECTION
-        ask.in_flight.add(held := object())  # Or a whole flood would pass while a shared state answers.
+        request.in_flight.add(held := object())  # Or many calls would pass while Redis answers.
         try:
-            return await self.state.take(ask.scope, ask.tokens, ask.quote, ask.last_resort)
+            return await self.state.take(request.scope, request.tokens, request.quote, request.last_resort)
         finally:
-            ask.in_flight.discard(held)
+            request.in_flight.discard(held)
 
     async def _queue(
-        self, ask: PermitRequest, patience: float, verdict: Permit | Denial | None
+        self, request: PermitRequest, timeout: float, verdict: Permit | Denial | None
     ) -> Permit | Denial:
         runtime = current()
-        scope, lines, deadline = ask.scope, self._lines, runtime.now() + patience
+        scope, lines, deadline = request.scope, self._lines, runtime.now() + timeout
         waiter = Waiter(deadline)
 
         async def early() -> Permit | None:
-            return taken if isinstance(taken := await self._take(ask), Permit) else None
+            return taken if isinstance(taken := await self._take(request), Permit) else None
 
         async def early_if_alone() -> Permit | None:
             return await early() if lines.length(scope.line) <= 1 else None  # No other tenant is passed.
@@ -112,71 +112,69 @@ class Gate:
                             if permit is not None:
                                 return permit
                             while True:
-                                verdict = await self._take(ask)
+                                verdict = await self._take(request)
                                 left = deadline - runtime.now()
-                                if isinstance(verdict, Permit) or not _queues(ask, verdict, left):
+                                if isinstance(verdict, Permit) or not _should_wait(request, verdict, left):
                                     return verdict
-                                if _is_own(verdict):
+                                if _is_tenants_own(verdict):
                                     break
                                 await waiter.wait(verdict.wait)
                         await waiter.wait(verdict.wait)  # Out of the shared line, to hold nobody else up.
         if isinstance(verdict, Denial) and verdict.reason == "reserved":
             return verdict
-        message = f"passed over: no room under its limits within {patience:.3g} s"
+        message = f"passed over: no room under its limits within {timeout:.3g} s"
         raise errors.RateLimitError(message, code="queue_timeout", retryable=False)
 
 
-def _is_own(denial: Denial) -> bool:
-    """Other tenants may not be refused for this."""
+def _is_tenants_own(denial: Denial) -> bool:
+    """Whether other tenants might get a permit where this one did not."""
     return denial.reason in ("spent", "reserved") or (denial.meter is not None and denial.meter.own)
 
 
-def _queues(ask: PermitRequest, denial: Denial, patience: float) -> bool:
+def _should_wait(request: PermitRequest, denial: Denial, timeout: float) -> bool:
     if denial is _NO_CONNECTION:
         return True
     if denial.reason == "reserved":
         # Without `max_tokens` the reservations are our own guesses, and no reason to refuse a call.
-        return ask.quote is not None and ask.quote.least < ask.quote.most
+        return request.quote is not None and request.quote.least < request.quote.most
     if denial.reason in ("held", "resting", "budget", "unchecked"):
         return False
     wait = denial.wait or 0
     # Tokens may come free early, as estimates are settled. These two cannot.
-    if denial.reason in ("requests", "spent") and wait > patience:
+    if denial.reason in ("requests", "spent") and wait > timeout:
         return False
-    meter = denial.meter or (ask.scope.meters[0] if ask.scope.meters else None)
+    meter = denial.meter or (request.scope.meters[0] if request.scope.meters else None)
     if meter is None:
-        return ask.last_resort and wait <= LONGEST_WAIT
-    return meter.limits.when_full == "wait"
+        return request.last_resort and wait <= LONGEST_WAIT
+    return request.always_wait or meter.limits.when_full == "wait"
 
 
-def _objection(ask: PermitRequest, denial: Denial, patience: float) -> Exception:
-    scope, reason = ask.scope, denial.reason
+def _error_for(request: PermitRequest, denial: Denial, timeout: float) -> Exception:
+    scope, reason = request.scope, denial.reason
     if reason == "resting":
         return Deferred(errors.UnavailableError("passed over: it is resting after failures", code="resting"))
     if reason in _BUDGET_PROBLEMS:
-        message = f"the budget of tenant {scope.tenant} {_BUDGET_PROBLEMS[reason]}"
-        wait = denial.wait if reason == "budget" else None
-        if (
-            reason != "unchecked"
-            and ask.quote is not None
-            and (tenant_budget := scope.tenant_budget) is not None
-        ):
-            tokens, nanos = ask.quote.at(ask.quote.least)
-            message += f": the call must reserve {tokens} tokens" + (
-                f" or ${nanos / NANOS:.4f}" if nanos else ""
-            )
-            if (tenant_budget.tokens is not None and tokens > tenant_budget.tokens) or nanos > (
-                tenant_budget.nanos or 0
-            ):
-                message, wait = f"{message}, which is more than the whole budget", None
-        return errors.BudgetExceededError(message, tenant=scope.tenant, code=reason, retry_after=wait)
+        return _budget_error(request, denial)
     problem = _LIMIT_NAMES[reason]
     if denial.meter is not None and denial.meter.own:
         problem = problem.replace("its", "the tenant's", 1)
     more = f" for {round(denial.wait, 2):g} s more" if denial.wait else ""
     # A retry round must not wait for our own limits for longer than their queue would.
-    retryable = denial.meter is None or (denial.wait or 0) <= patience
+    retryable = denial.meter is None or (denial.wait or 0) <= timeout
     error = errors.RateLimitError(
         f"passed over: {problem}{more}", code=reason, retryable=retryable, retry_after=denial.wait
     )
-    return Deferred(error) if reason == "spent" and not scope.meters and not ask.last_resort else error
+    return Deferred(error) if reason == "spent" and not scope.meters and not request.last_resort else error
+
+
+def _budget_error(request: PermitRequest, denial: Denial) -> errors.BudgetExceededError:
+    tenant, budget, quote = request.scope.tenant, request.scope.tenant_budget, request.quote
+    message = f"the budget of tenant {tenant} {_BUDGET_PROBLEMS[denial.reason]}"
+    wait = denial.wait if denial.reason == "budget" else None
+    if denial.reason != "unchecked" and quote is not None and budget is not None:
+        tokens, nanos = quote.at(quote.least)
+        dollars = f" or ${nanos / NANOS:.4f}" if nanos else ""
+        message += f": the call must reserve {tokens} tokens{dollars}"
+        if (budget.tokens is not None and tokens > budget.tokens) or nanos > (budget.nanos or 0):
+            message, wait = f"{message}, which is more than the whole budget", None
+    return errors.BudgetExceededError(message, tenant=tenant, code=denial.reason, retry_after=wait)

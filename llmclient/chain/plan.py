@@ -1,4 +1,4 @@
-"""The plan of one call: who is next, how long to wait, and the record of attempts. It does no I/O."""
+"""The plan of one run: who is next, and how long to wait between rounds. It does no I/O."""
 
 import itertools
 import math
@@ -7,18 +7,15 @@ from collections.abc import Iterator
 
 import msgspec
 
-from llmclient.core.response import Attempt
+from llmclient.chain.recovery import AskAgain
 from llmclient.errors import AllProvidersFailedError, LlmError, OutputValidationError, ProviderError
 from llmclient.targets.target import Target
-
-LONGEST_WAIT = 60.0  # A provider that asks for more is given up on, for this call.
 
 
 class Plan(msgspec.Struct):
     _targets: list[Target]
     _retries: int
     _front: list[Target]  # The next is last.
-    attempts: list[Attempt] = []
     _retried: tuple[Target, ...] = ()  # A target is here once for each retry that it has had.
     _back: tuple[Target, ...] = ()
     _errors: dict[Target, LlmError] = {}
@@ -43,19 +40,20 @@ class Plan(msgspec.Struct):
     def defer(self, target: Target) -> None:
         self._back += (target,)
 
-    def again(self, target: Target) -> None:
-        """Make a target the next one, without using up a round."""
-        self._front.append(target)
-
     def put_back(self, target: Target) -> None:
         """Return a target to its own place in this round."""
         self._front = sorted([*self._front, target], key=self._targets.index, reverse=True)
 
-    def failed(self, target: Target, error: LlmError, now: float, asked: bool = True) -> None:
-        if asked or target not in self._errors:  # What a provider said beats why it was later passed over.
+    def failed(
+        self, target: Target, error: LlmError, ask_again: AskAgain, now: float, sent: bool = True
+    ) -> None:
+        if sent or target not in self._errors:  # What a provider said beats why it was later skipped.
             self._errors[target] = error
-        if isinstance(error, ProviderError) and error.retryable and (error.retry_after or 0) <= LONGEST_WAIT:
-            self._ready[target] = None if error.retry_after is None else now + error.retry_after
+        if ask_again == "now":  # Without using up a round.
+            self._front.append(target)
+        elif ask_again == "later":
+            wait: float | None = getattr(error, "retry_after", None)
+            self._ready[target] = None if wait is None else now + wait
 
     def next_round(self, now: float, deadline: float) -> float | None:
         """Start another round, and say how long to wait for it. None means that the call has failed.
@@ -80,11 +78,9 @@ class Plan(msgspec.Struct):
         errors = [self._errors[target] for target in self._targets if target in self._errors]
         failures = [error for error in errors if isinstance(error, ProviderError)]
         invalid = [error for error in errors if isinstance(error, OutputValidationError)]
-        final = (
-            invalid[-1] if invalid else errors[0] if len(errors) == 1 else AllProvidersFailedError(failures)
-        )
-        final.attempts = tuple(self.attempts)
-        return final
+        if invalid:
+            return invalid[-1]
+        return errors[0] if len(errors) == 1 else AllProvidersFailedError(failures)
 
 
 def _after(seconds: float) -> float:

@@ -1,48 +1,96 @@
-"""What follows a failed attempt, and the turns that ask a model to go on or to correct itself. All pure."""
+"""What follows a failed attempt. This is the only place that decides it, and it is pure.
 
-from collections.abc import Sequence
-from typing import Literal, TypeAlias
+Each failure raises three questions. `after_failure` answers them, and the first row that fits counts.
 
-from msgspec.structs import replace
+| Whom does the breaker blame? | When |
+|---|---|
+| Nobody | The caller's own short timeout ran out, or the model botched one answer |
+| Nobody, and it counts as healthy | The provider answered, and the caller's test or schema refused that |
+| The key | It is wrong, empty or rate-limited, or lacks the model |
+| The endpoint | It is down, slow or unreadable |
+| Nobody | Anything else, which is the fault of one prompt |
 
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
+| When is this provider asked again? | When |
+|---|---|
+| Never | It is an agent gateway, and may have run its tools |
+| Now | The operation has amended its request |
+| In a later round | The error is retryable, and asks for a wait of at most a minute |
+| Never | Otherwise |
+
+| What does the caller see? | When |
+|---|---|
+| Nothing | It has been given none of this attempt's content |
+| An error | `on_interrupt` is "raise", or is "continue" and the content cannot be continued |
+| A restart, or the rest of the answer | Otherwise, as `on_interrupt` says |
+"""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from llmclient import errors
 
 OnInterrupt: TypeAlias = Literal["raise", "restart", "continue"]
-_GO_ON = (
-    "Your last answer was cut off. Continue it from exactly where it stopped. "
-    "Do not repeat any of it, and do not mention the interruption."
-)
+Blame: TypeAlias = Literal["healthy", "neutral", "endpoint", "credential"]
+AskAgain: TypeAlias = Literal["now", "later", "never"]
+
+LONGEST_WAIT = 60.0  # A provider that asks for more is given up on, for this call.
+
+_BLAME: dict[type[errors.LlmError], Blame] = {
+    errors.RejectedResponseError: "healthy",
+    errors.OutputValidationError: "healthy",
+    errors.AuthenticationError: "credential",
+    errors.BillingError: "credential",
+    errors.RateLimitError: "credential",
+    errors.ModelNotFoundError: "credential",  # Which models exist can differ from key to key.
+    errors.UnavailableError: "endpoint",
+    errors.ProviderTimeoutError: "endpoint",
+    errors.InvalidResponseError: "endpoint",
+}
 
 
-def recovery(on_interrupt: OnInterrupt, shown: bool, continuable: bool) -> Literal["unseen"] | OnInterrupt:
-    """`shown`: the caller has been given content. `continuable`: that content is cut-off plain text."""
-    if not shown:
-        return "unseen"
-    return "raise" if on_interrupt == "continue" and not continuable else on_interrupt
+class Situation(NamedTuple):
+    """What is known of a failure, besides its error."""
+
+    callers_timeout: bool = False  # It only ran out of less time than the client usually allows.
+    stalled_on_tenants_key: bool = (
+        False  # Time ran out before any connection, perhaps in a tenant's key function.
+    )
+    may_have_run_tools: bool = False
+    amended: bool = False
+    shown: bool = False
+    can_continue: bool = False
+    on_interrupt: OnInterrupt = "raise"
 
 
-def is_only_words(message: ChatMessage) -> bool:
-    return all(isinstance(part, Text | Reasoning) for part in message.parts)
+class Step(NamedTuple):
+    blame: Blame
+    ask_again: AskAgain
+    caller_sees: Literal["nothing"] | OnInterrupt
 
 
-def ask_to_continue(said: str) -> list[ChatMessage]:
-    return [ChatMessage("assistant", said), ChatMessage("system", _GO_ON)] if said.strip() else []
+def after_failure(error: errors.LlmError, situation: Situation) -> Step:
+    return Step(_blame(error, situation), _ask_again(error, situation), _caller_sees(situation))
 
 
-def joined(thought: str, said: str, rest: ChatMessage) -> ChatMessage:
-    """One turn from the reasoning and text that were cut off, and the next attempt's answer."""
-    parts: Sequence[Part] = rest.parts if rest.content else ()
-    if said:  # Signatures were issued for the continuation's prompt, so they are of no use with this turn.
-        thought += "".join([part.text for part in parts if isinstance(part, Reasoning)])
-        others = [part for part in parts if not isinstance(part, Text | Reasoning)]
-        unsigned = [replace(part, replay=None) if isinstance(part, ToolCall) else part for part in others]
-        parts = [Text(said + rest.text), *unsigned]
-    return ChatMessage("assistant", as_content([Reasoning(thought), *parts] if thought else [*parts]))
+def _blame(error: errors.LlmError, situation: Situation) -> Blame:
+    if situation.callers_timeout or getattr(error, "code", None) == errors.BAD_ANSWER:
+        return "neutral"
+    if situation.stalled_on_tenants_key:
+        return "credential"
+    return next((blame for kind, blame in _BLAME.items() if isinstance(error, kind)), "neutral")
 
 
-def ask_to_correct(answer: ChatMessage, errors: Sequence[str]) -> list[ChatMessage]:
-    problems = "".join(f"\n- {error}" for error in errors)
-    return [
-        answer,
-        ChatMessage("user", f"That answer is not valid:{problems}\nGive the corrected JSON alone."),
-    ]
+def _ask_again(error: errors.LlmError, situation: Situation) -> AskAgain:
+    if situation.may_have_run_tools:
+        return "never"
+    if situation.amended:
+        return "now"
+    is_retryable = isinstance(error, errors.ProviderError) and error.retryable
+    return "later" if is_retryable and (getattr(error, "retry_after", None) or 0) <= LONGEST_WAIT else "never"
+
+
+def _caller_sees(situation: Situation) -> Literal["nothing"] | OnInterrupt:
+    if not situation.shown:
+        return "nothing"
+    if situation.on_interrupt == "continue" and not situation.can_continue:
+        return "raise"
+    return situation.on_interrupt

@@ -9,7 +9,6 @@ import msgspec
 from llmclient import codec
 from llmclient.core.http import Authorizer, Engine, clean_headers
 from llmclient.core.messages import ChatMessage
-from llmclient.core.output import Output
 from llmclient.core.policies import Limits
 from llmclient.core.secrets import Key
 from llmclient.core.settings import (
@@ -29,7 +28,6 @@ from llmclient.translate.history import (
     adapt_history,
     check_opening,
     drop_stale_reasoning,
-    encode_for_wire,
     fit_prefill,
 )
 from llmclient.translate.models import model_quirks
@@ -243,23 +241,19 @@ def _read_quirks(quirks: dict[str, Any]) -> Quirks:
     return checked
 
 
-class Translation(msgspec.Struct, frozen=True, gc=False):
-    request: Request
-    url: str
-    body: bytes
-    method: str = "POST"
-
-
 def translate(
     provider: Provider,
     quirks: Quirks,
     messages: list[ChatMessage],
     settings: Mapping[str, Any],
-    output: Output | None,
-    stream: bool,
-    extra_body: Mapping[str, Any] | None,
+    extra_body: Mapping[str, Any],
     live: bool = False,
-) -> Translation:
+    stream: bool = False,
+) -> tuple[Request, dict[str, Any]]:
+    """Apply the shared rewrites to a chat call, and give the result with the body that spells it.
+
+    Raises `UnsupportedError` if this provider cannot take the call, and `InvalidRequestError` if none could.
+    """
     request = Request(messages, stream, quirks, provider.issuer)
     request.live, request.format, request.model = live, provider.format, provider.model
     leading, rest = split_preamble(messages)
@@ -272,8 +266,8 @@ def translate(
     if request.messages[0].role == "assistant":
         check_opening(request)
     fit_settings(request, settings)
-    if output is not None:
-        fit_output(request, output)
+    if "output" in settings:
+        fit_output(request, settings["output"])
     if request.messages[-1].role == "assistant":
         fit_prefill(request)
     if quirks["binds_prefix"]:
@@ -282,11 +276,7 @@ def translate(
     if extra_body:
         _note_replaced(request, body, extra_body)
         body = merge(body, extra_body)
-    encoded, was_fixed = encode_for_wire(body)
-    request.size = len(encoded)
-    if was_fixed:
-        request.note("surrogate_replaced", "half of a surrogate pair was sent as U+FFFD")
-    return Translation(request, provider.address(provider.path(request)), encoded)
+    return request, body
 
 
 def _note_replaced(request: Request, body: dict[str, Any], extra_body: Mapping[str, Any]) -> None:

@@ -1,9 +1,10 @@
-"""The base class of decoders: from a reply's bytes to a `Draft`, whole or streamed."""
+"""Decoders: from a chat reply's bytes to a `Draft`, whole or streamed, and from any other body to a value."""
 
 import contextlib
 import re
+from collections.abc import Callable
 from types import UnionType
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -12,11 +13,14 @@ from llmclient.errors import InvalidResponseError, ProviderError
 from llmclient.framing import Framer, ServerSentEvents, WholeBody
 from llmclient.providers.draft import Draft
 from llmclient.providers.failures import classify, parse_or_text, read_failure
+from llmclient.providers.report import ReplyReport
 from llmclient.translate.request import Request
 
 T = TypeVar("T")
 
 KEEPALIVE = re.compile(rb"(.*[._-])?(ping|pong|pulse|heart.?beat|keep.?alive|noop)", re.IGNORECASE)
+_LONGEST_ERROR = 65_536
+_MAY_BE_FAILURE = re.compile(rb'"(error|base_resp|success)"')  # Gateways send errors under status 200.
 _BOM = b"\xef\xbb\xbf"
 # What code that trusts a reply's shape raises when the shape is wrong.
 _WRONG_SHAPE = (*codec.MALFORMED, TypeError, AttributeError, LookupError)
@@ -45,6 +49,10 @@ class Decoder:
         self.ended = False  # Nothing more is needed from the connection.
         self._framer: Any = None  # A Framer, once the first bytes have chosen one.
         self._whole = False
+
+    @property
+    def report(self) -> ReplyReport:
+        return self.draft
 
     def on_event(self, name: bytes, data: bytes) -> None:
         """Read one frame of a stream. `name` is empty where the framing has none."""
@@ -94,7 +102,7 @@ class Decoder:
             unexplained = error.code == "no_answer" and self._whole
             failure = (unexplained and read_failure(data, unanswered=True)) or error
         except _WRONG_SHAPE as error:
-            failure = malformed(f"the reply is not valid for this format: {_describe(error)}")
+            failure = _wrong_shape(error)
         raise failure  # Out here, so that no exception that quotes the reply is attached.
 
     def salvage(self) -> bool:
@@ -112,8 +120,7 @@ class Decoder:
         if head == _BOM[: len(head)]:
             self._head = head
             return b""
-        if head[0] == 60:
-            raise malformed("the reply is an HTML or XML page, not an answer")
+        _refuse_page(head)
         self._framer = self.framer(head)
         self._whole = type(self._framer) is WholeBody
         return head
@@ -140,5 +147,47 @@ class Decoder:
         return isinstance(event.get("type"), str) and not event.get("error") and self.is_foreign(event)
 
 
-def _describe(error: Exception) -> str:
-    return type(error).__name__ if isinstance(error, UnicodeError | LookupError) else str(error)[:200]
+class BodyDecoder(Generic[T]):
+    """Collects a whole body, as it is, and gives it to `read`, which may note the usage on the report."""
+
+    value: T
+
+    def __init__(self, read: Callable[[bytes, ReplyReport], T]) -> None:
+        self.report = ReplyReport()
+        self.ended = False
+        self._read = read
+        self._framer = WholeBody()
+
+    def feed(self, chunk: bytes) -> None:
+        for _, body in self._framer.feed(chunk):
+            self.value = self._read(body, self.report)
+            self.ended = self.report.is_final = True
+
+    def salvage(self) -> bool:
+        return self.ended
+
+
+def read_json(body: bytes, read: Callable[[bytes], T]) -> T:
+    """What `read` makes of a body that should be JSON. Raises only `ProviderError`."""
+    body = body.removeprefix(_BOM).lstrip()
+    if not body:
+        raise malformed("the reply is empty", "truncated")
+    _refuse_page(body)
+    is_short = len(body) < _LONGEST_ERROR
+    failure = read_failure(body) if is_short and _MAY_BE_FAILURE.search(body) else None
+    if failure is None:
+        try:
+            return read(body)
+        except _WRONG_SHAPE as error:
+            failure = (read_failure(body, unanswered=True) if is_short else None) or _wrong_shape(error)
+    raise failure  # Out here, so that no exception that quotes the reply is attached.
+
+
+def _refuse_page(head: bytes) -> None:
+    if head.startswith(b"<"):
+        raise malformed("the reply is an HTML or XML page, not an answer")
+
+
+def _wrong_shape(error: Exception) -> InvalidResponseError:
+    cause = type(error).__name__ if isinstance(error, UnicodeError | LookupError) else str(error)[:200]
+    return malformed(f"the reply is not valid for this format: {cause}")

@@ -2,14 +2,14 @@
 
 import re
 from collections import deque
-from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from llmclient import codec
-from llmclient.core.events import CustomEvent, Event, ReasoningEvent, TextEvent, ToolCallEvent
+from llmclient.core.events import CustomEvent, ReasoningEvent, TextEvent, ToolCallEvent
 from llmclient.core.messages import (
     ChatMessage,
     Media,
@@ -20,12 +20,14 @@ from llmclient.core.messages import (
     ToolCall,
     as_content,
     exact_arguments,
+    message_bytes,
     rename_arguments,
 )
-from llmclient.core.response import NO_USAGE, FinishReason, Usage
-from llmclient.errors import BAD_ANSWER, ContextLengthError, InvalidResponseError
+from llmclient.core.response import FinishReason, Usage
+from llmclient.errors import BAD_ANSWER, InvalidResponseError
 from llmclient.providers.failures import read_finish
 from llmclient.providers.filters import Echo, Opening, Partials, Stops, Thoughts, whole_characters
+from llmclient.providers.report import ReplyReport, check_prompt_was_read
 from llmclient.translate.history import prefix_of
 from llmclient.translate.request import Request
 
@@ -42,7 +44,7 @@ class Slot(msgspec.Struct, eq=False):
     closed: bool = False
 
 
-class Draft:
+class Draft(ReplyReport):
     """Collects parts in order, and an event for each thing that the caller can be given."""
 
     usage: Usage
@@ -50,8 +52,6 @@ class Draft:
     request_id: str | None = None
     response_id: str | None = None
     fingerprint: str | None = None  # Of the server's build.
-    cost: Decimal | None = None  # In dollars, if the reply says what was billed.
-    hour_write_tokens = 0  # Those of the cache writes that are kept for an hour, at a higher price.
     finish_reason: FinishReason | None  # Once set, the answer is whole.
     raw_finish_reason: str | None = None
     refused = False
@@ -61,15 +61,11 @@ class Draft:
     _holds_text = False  # Until it is known whether that is reasoning.
 
     def __init__(self, request: Request) -> None:
-        # What each token touches is set here: Python reads an attribute faster if its class lacks the name.
-        self.usage = NO_USAGE
-        self.model = self.finish_reason = None
-        self.progressed = False  # Content has arrived since the chain last cleared this.
-        self.has_content = False  # Some event is content, and so commits a stream.
+        super().__init__()
+        self.finish_reason = None
         self._text: list[str] | None = None  # The pieces of the text part that is open.
         self._thought: list[str] | None = None
         self._half = self._thought_half = ""  # The first half of a surrogate pair, held until the next piece.
-        self.events: list[Event] = []
         self._request = request
         self._slots: list[Slot] = []
         self._latest: dict[type[Part], Slot] = {}
@@ -211,7 +207,7 @@ class Draft:
         elif reason in ("stop", "tool_calls"):
             reason = "tool_calls" if self._calls.ids else "stop"
         # Set first, so that a failure below is charged by the usage that was reported.
-        self.finish_reason, self.raw_finish_reason = reason, raw
+        self.finish_reason, self.raw_finish_reason, self.is_final = reason, raw, True
         if reason == "length" and self._request.limit_is_ours and not self._has_answer():
             limit = self._request.settings["max_tokens"]
             raise InvalidResponseError(
@@ -223,7 +219,11 @@ class Draft:
         if reason == "stop" and self.owes_answer and not self._has_answer():
             raise InvalidResponseError("the model stopped before its answer had begun", code=BAD_ANSWER)
         if self._request.quirks["may_cut_prompt"]:
-            check_prompt_was_read(self._request, self.usage, self.fingerprint or self.response_id)
+            request = self._request
+            texts = (turn.text for turn in request.messages)
+            check_prompt_was_read(
+                chain([request.system], texts), request.size, self.usage, self.fingerprint or self.response_id
+            )
 
     @property
     def is_empty(self) -> bool:
@@ -232,6 +232,9 @@ class Draft:
             and not self._holds_text
             and not (self._stops and (self._stops.hit or self._stops.held))
         )
+
+    def received_bytes(self) -> int:
+        return message_bytes(self.message())
 
     def message(self) -> ChatMessage:
         """The assistant turn so far."""
@@ -408,29 +411,3 @@ def _identity(call: ToolCall) -> bytes:
 
 def _digits(number: codec.WrittenFloat) -> list[str]:
     return [number.text]
-
-
-_CJK = "\u3040-\u9fff\uac00-\ud7af"
-# Tokenizers split text at least this finely: at words, at three digits and at four CJK characters.
-_AT_LEAST_A_TOKEN = re.compile(rf"[{_CJK}]{{1,4}}|\d{{1,3}}|[^\s\d!-&(-@\[-`{{-~{_CJK}]+")
-_OLLAMA = re.compile(r"fp_ollama|resp_\d{1,6}|msg_[0-9a-f]{24}")  # Its fingerprint, and its ids.
-_SMALLEST_WINDOW = 64  # A lower count is a placeholder, from a server that does not count.
-_SMALLEST_USUAL_WINDOW = 2048
-
-
-def check_prompt_was_read(request: Request, usage: Usage, server_mark: str | None) -> None:
-    """Raises `ContextLengthError` if the server counted fewer tokens than the prompt can possibly have."""
-    read = usage.input_tokens or 0
-    # Most text has about four bytes to a token, so a smaller body is not worth counting.
-    if read < _SMALLEST_WINDOW or request.size < 4 * read:
-        return
-    text = "\n".join([request.system, *[message.text for message in request.messages]])
-    least = _AT_LEAST_A_TOKEN.subn("", text)[1]
-    fills_window = request.is_one_prompt and read >= _SMALLEST_USUAL_WINDOW and read.bit_count() == 1
-    # Another server may only be estimating, so it takes a wider gap to show a cut.
-    if least > (read if fills_window or _OLLAMA.fullmatch(server_mark or "") else 2 * read):
-        raise ContextLengthError(
-            f"the server cut the prompt: it read {read} tokens of at least {least}. "
-            "Give the model a larger context window, or send less",
-            code="prompt_truncated",
-        )

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, Unpack, overload
 
-from llmclient.calls.health import Health, Operation
+from llmclient.calls.diagnostics import Health, OperationName
 from llmclient.calls.lookup import EmbedOptions, ListOptions
 from llmclient.calls.options import Options
 from llmclient.client import LlmClient
@@ -172,7 +172,7 @@ class SyncLlmClient:
         """What each provider would be sent, with no I/O and with secrets masked."""
         return self._local().client.preview(prompt, output=output, stream=stream, **options)
 
-    def health(self, *, tenant: Tenant | None = None, operation: Operation = "generate") -> list[Health]:
+    def health(self, *, tenant: Tenant | None = None, operation: OperationName = "generate") -> list[Health]:
         """What the breaker knows of each provider, for one kind of call."""
         return self._local().client.health(tenant=tenant, operation=operation)
 

@@ -46,10 +46,11 @@ class SyncStream(Generic[T_co]):
         try:
             while True:
                 is_over = self._run.closed
-                for event in self._run.ready:
-                    return event
-                if is_over:
-                    break
+                try:
+                    return self._run.ready.popleft()
+                except IndexError:  # Testing first would race with another thread's `close`.
+                    if is_over:
+                        break
                 self._fetch()
             if (failure := self._stream._ending()) is not None:
                 raise failure

@@ -92,7 +92,7 @@ def chain_names(adapters: list[Provider]) -> list[str]:
 
 
 def replace_strings(providers: Any, make: Callable[[str], str | Provider]) -> Any:
-    """The same chain, with what `make` gives for each string. The roster refuses what is no chain."""
+    """The same chain, with what `make` gives for each string. The chain refuses what is no chain."""
     if isinstance(providers, str):
         return make(providers)
     if isinstance(providers, Pool):
@@ -158,13 +158,12 @@ def _route(name: str, adapter: Provider, default_headers: Mapping[str, Mapping[s
 
 
 class ChainSelector:
-    def __init__(self, providers: Providers, setup: Setup) -> None:
+    def __init__(self, providers: Providers, setup: Setup, tenant_defaults: Mapping[str, Any]) -> None:
+        """`tenant_defaults` take the place of the client's in a tenant's own chain."""
         self._providers = tuple(providers) if isinstance(providers, list) else providers
         self._setup = setup
-        # Settings are keyed by provider name, and a tenant chooses its providers' names.
-        shareable = {k: v for k, v in setup.defaults.items() if k not in ("headers", "extra_body")}
         self._for_tenant = functools.lru_cache(maxsize=1024)(
-            lambda owner, chain: ProviderChain(chain, replace(setup, defaults=shareable, owner=owner))
+            lambda owner, chain: ProviderChain(chain, replace(setup, defaults=tenant_defaults, owner=owner))
         )
         # Checked now but kept only from the first call, so that URL variables are read when keys are.
         ProviderChain(self._providers, setup)
@@ -180,11 +179,11 @@ class ChainSelector:
 
     @contextlib.contextmanager
     def override(self, providers: Providers) -> Iterator[None]:
-        self._overrides.append(roster := self._in_place_of_own(providers))
+        self._overrides.append(chain := self._in_place_of_own(providers))
         try:
             yield
         finally:
-            self._overrides.remove(roster)
+            self._overrides.remove(chain)
 
     def choose(self, options: Mapping[str, Any]) -> ProviderChain:
         if self._overrides and (latest := self._overrides[-1:]):

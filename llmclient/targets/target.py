@@ -43,16 +43,14 @@ class Deadlines(msgspec.Struct, frozen=True):
             timeout.attempt or self.streamed,
         )
 
-    def for_queue(self, live: bool) -> float:
-        return min(self.first_content, self.streamed) if live else self.plain
+    def for_queue(self, streaming: bool) -> float:
+        return min(self.first_content, self.streamed) if streaming else self.plain
 
-    def waits(self, live: bool, wire_stream: bool) -> tuple[float, float, float]:
+    def waits(self, streaming: bool, hedged: bool) -> tuple[float, float, float]:
         """Seconds for the first content, for each gap, and for the whole attempt."""
-        if live:
+        if streaming:
             return self.first_content, self.idle, self.streamed
-        return (
-            (self.first_content, self.idle, self.plain) if wire_stream else (math.inf, math.inf, self.plain)
-        )
+        return (self.first_content, self.idle, self.plain) if hedged else (math.inf, math.inf, self.plain)
 
 
 _HEADERS = {"content-type": "application/json", "user-agent": f"llmclient/{VERSION}"}

@@ -4,8 +4,8 @@ import os
 import sys
 from typing import Any
 
-from llmclient.chain.call import Call
-from llmclient.chain.watch import Observer, Watch
+from llmclient.chain.call import Observer, Watch
+from llmclient.chain.operation import Operation
 from llmclient.errors import ConfigurationError
 from llmclient.extras import needs_extra
 
@@ -36,13 +36,13 @@ class _IfConfigured:
 
     _telemetry: Telemetry | None = None
 
-    def watch(self, call: Call) -> Watch | None:
+    def watch(self, operation: Operation[Any]) -> Watch | None:
         if self._telemetry is None:
             # An exporter needs the SDK. The API alone is often imported by other libraries.
             if "opentelemetry.sdk" not in sys.modules:
                 return None
             self._telemetry = Telemetry()
-        return self._telemetry.instruments.watch(call)
+        return self._telemetry.instruments.watch(operation)
 
 
 def observer(telemetry: Telemetry | bool | None) -> Observer | None:

@@ -4,7 +4,8 @@ from typing import Any, assert_never
 from urllib.parse import urlsplit
 
 from llmclient import codec
-from llmclient.chain.call import Call
+from llmclient.calls.chat import Chat
+from llmclient.chain.operation import Operation
 from llmclient.core.messages import ChatMessage, Media, Part, Reasoning, Text, ToolCall, ToolResult
 from llmclient.core.response import Response, Usage
 from llmclient.core.settings import SETTINGS
@@ -23,16 +24,23 @@ _PROVIDERS = {
 }
 
 
+_OPERATIONS = {"generate": "chat", "embed": "embeddings"}
+
+
+def operation_name(operation: Operation[Any]) -> str:
+    return _OPERATIONS.get(operation.name, operation.name)
+
+
 def _known(attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
-def of_target(call: Call, target: Target) -> Attributes:
+def of_target(operation: Operation[Any], target: Target) -> Attributes:
     """Few enough values to go on metrics too."""
     provider = target.provider
     vendor = provider.vendor.name if provider.is_vendors else target.name
-    attributes: Attributes = {"gen_ai.operation.name": call.operation}
-    if call.roster.untrusted:  # Every tenant's own endpoint would be a time series of its own.
+    attributes: Attributes = {"gen_ai.operation.name": operation_name(operation)}
+    if operation.call.chain.untrusted:  # Every tenant's own endpoint would be a time series of its own.
         return attributes | {"gen_ai.provider.name": "tenant"}
     url = urlsplit(provider.base_url)
     return attributes | {
@@ -43,15 +51,15 @@ def of_target(call: Call, target: Target) -> Attributes:
     }
 
 
-def of_request(call: Call, target: Target) -> Attributes:
-    settings = call.settings(target)
+def of_request(operation: Operation[Any], target: Target) -> Attributes:
+    settings, tenant = operation.settings(target), operation.call.tenant
     return _known(
         {option.attribute: settings.get(name) for name, option in SETTINGS.items() if option.attribute}
         | {
             "gen_ai.request.model": target.provider.model,
-            "gen_ai.request.stream": call.live or None,
-            "gen_ai.output.type": call.output and "json",
-            "llmclient.tenant": call.tenant and call.tenant.id,
+            "gen_ai.request.stream": operation.streaming or None,
+            "gen_ai.output.type": "json" if "output" in settings else None,
+            "llmclient.tenant": tenant and tenant.id,
         }
     )
 
@@ -78,13 +86,12 @@ def of_response(response: Response[Any]) -> Attributes:
     )
 
 
-def of_content(call: Call, target: Target, response: Response[Any] | None) -> Attributes:
-    system = [
-        text for text in (call.tenant and call.tenant.system, call.settings(target).get("system")) if text
-    ]
+def of_content(chat: Chat, target: Target, response: Response[Any] | None) -> Attributes:
+    tenant = chat.call.tenant
+    system = [text for text in (tenant and tenant.system, chat.settings(target).get("system")) if text]
     content = {
         "gen_ai.system_instructions": [_part(Text(text)) for text in system],
-        "gen_ai.input.messages": [_message(message) for message in call.messages],
+        "gen_ai.input.messages": [_message(message) for message in chat.messages],
         "gen_ai.output.messages": response
         and [_message(response.message) | {"finish_reason": response.finish_reason}],
     }

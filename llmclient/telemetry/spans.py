@@ -8,11 +8,13 @@ from opentelemetry import metrics, propagate, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, StatusCode
 
-from llmclient.chain.call import Call
+from llmclient.calls.chat import Chat
+from llmclient.chain.operation import Operation
 from llmclient.core.response import Attempt, Response
 from llmclient.state.interface import log
 from llmclient.targets.target import Target
 from llmclient.telemetry import attributes
+from llmclient.tenants.access import Access
 from llmclient.version import VERSION
 
 _SECONDS = [0.01 * 2**power for power in range(14)]
@@ -35,27 +37,28 @@ class Instruments:
             "operation.time_to_first_chunk", "s", "The wait for a stream's first content", _SECONDS
         )
 
-    def watch(self, call: Call) -> "_Watch":
-        return _Watch(self, call)
+    def watch(self, operation: Operation[Any]) -> "_Watch":
+        return _Watch(self, operation)
 
 
 class _Watch:
     """Its span is never made current, since a stream's caller runs its own code between events."""
 
     _first_content: float | None = None
+    _answered: Attempt | None = None
 
-    def __init__(self, instruments: Instruments, call: Call) -> None:
+    def __init__(self, instruments: Instruments, operation: Operation[Any]) -> None:
         self._instruments = instruments
-        self._call = call
-        self._target = target = call.roster.targets[0]  # Until another is asked.
+        self._operation = operation
+        self._target = target = operation.call.chain.targets[0]  # Until another is asked.
         self._began = time.monotonic()
         self._sent: dict[Target, trace.Span] = {}  # The spans of the attempts in flight.
-        known = attributes.of_target(call, target) | attributes.of_request(call, target)
+        known = attributes.of_target(operation, target) | attributes.of_request(operation, target)
         self._span = instruments.tracer.start_span(self._name(), kind=SpanKind.CLIENT, attributes=known)
 
-    def sending(self, target: Target, headers: dict[str, str]) -> AbstractContextManager[object]:
-        span = self._sent[target] = self._start_attempt(target, None)
-        if not self._call.roster.untrusted and "traceparent" not in headers:
+    def sending(self, access: Access, headers: dict[str, str]) -> AbstractContextManager[object]:
+        span = self._sent[access.target] = self._start_attempt(access.target, None)
+        if access.is_trusted and "traceparent" not in headers:
             # The context has only the span, so that the application's baggage does not go to a vendor.
             propagate.inject(headers, trace.set_span_in_context(span, Context()))
         # An HTTP instrumentor's span becomes a child of the current one.
@@ -63,9 +66,11 @@ class _Watch:
 
     def attempt(self, target: Target, attempt: Attempt) -> None:
         instruments = self._instruments
-        labels = attributes.of_target(self._call, target)
+        labels = attributes.of_target(self._operation, target)
         if attempt.outcome == "failed":
             labels["error.type"] = type(attempt.error).__name__
+        if attempt.outcome == "answered":
+            self._answered = attempt
         if attempt.outcome != "skipped":
             self._target = target
             instruments.duration.record(attempt.latency_ms / 1000, labels)
@@ -93,30 +98,30 @@ class _Watch:
         span.end(now)
 
     def content(self) -> None:
-        if self._first_content is None and self._call.live:
+        if self._first_content is None and self._operation.streaming:
             self._first_content = time.monotonic() - self._began
 
-    def end(self, outcome: Response[Any] | BaseException | None) -> None:
-        span, call, target = self._span, self._call, self._target
-        known = attributes.of_target(call, target)
+    def end(self, result: object, error: BaseException | None) -> None:
+        span, operation, target = self._span, self._operation, self._target
+        known = attributes.of_target(operation, target)
         if self._first_content is not None:
             self._instruments.first_chunk.record(self._first_content, known)
             span.set_attribute("gen_ai.response.time_to_first_chunk", self._first_content)
         if span.is_recording():
             span.update_name(self._name())
-            span.set_attributes(known | attributes.of_request(call, target))
-            response = outcome if isinstance(outcome, Response) else None
-            if response is not None:
-                span.set_attributes(attributes.of_usage(response.usage, "gen_ai.usage"))
-                span.set_attributes(attributes.of_response(response) if call.operation == "chat" else {})
-            elif isinstance(outcome, Exception):
-                span.set_attribute("error.type", type(outcome).__name__)
+            span.set_attributes(known | attributes.of_request(operation, target))
+            response = result if isinstance(result, Response) else None
+            if self._answered is not None:
+                span.set_attributes(attributes.of_usage(self._answered.usage, "gen_ai.usage"))
+                span.set_attributes({} if response is None else attributes.of_response(response))
+            elif isinstance(error, Exception):
+                span.set_attribute("error.type", type(error).__name__)
                 span.set_status(StatusCode.ERROR)
             else:
                 span.set_attribute("llmclient.outcome", "cancelled")
-            if self._instruments.capture_content and call.operation == "chat":
+            if self._instruments.capture_content and isinstance(operation, Chat):
                 try:
-                    span.set_attributes(attributes.of_content(call, target, response))
+                    span.set_attributes(attributes.of_content(operation, target, response))
                 except (TypeError, RecursionError):
                     log.debug("a prompt that is not JSON was left out of its span")
         span.end()
@@ -125,9 +130,9 @@ class _Watch:
         return self._instruments.tracer.start_span(
             f"attempt {target.provider.model}",
             trace.set_span_in_context(self._span),
-            attributes=attributes.of_target(self._call, target),
+            attributes=attributes.of_target(self._operation, target),
             start_time=start_time,
         )
 
     def _name(self) -> str:
-        return f"{self._call.operation} {self._target.provider.model}"
+        return f"{attributes.operation_name(self._operation)} {self._target.provider.model}"

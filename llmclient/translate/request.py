@@ -29,7 +29,6 @@ class Request:
     echo: str = ""  # Text that the caller already has, and that the answer may start by repeating.
     limit_is_ours: bool = False  # The client chose `max_tokens`, and not the caller.
     argument_names: Mapping[str, dict[str, str]] = {}  # By tool: the caller's name for each renamed argument.
-    is_one_prompt = True  # A batch of texts to embed is many.
     size: int = 0  # Of the body, in bytes.
     live: bool = False  # The caller is given events as they come. `stream` is about the wire.
     format: str = ""

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import llmclient
 from tests.real.servers import ROOT, run
 from tests.support.formats import CHAT
 
@@ -36,5 +37,5 @@ def test_a_fresh_install_answers(source, tmp_path, serve):
     pip, python = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/python"
     run(pip, "install", "--no-compile", source(pip, tmp_path))
     output = run(python, "-I", "-c", PROGRAM, serve(CHAT.answer('{"value": [7]}')).url, cwd=tmp_path)
-    version = (ROOT / "VERSION").read_text().strip()
+    version = llmclient.__version__
     assert output.split() == [version, version, "[7]", "[7]"]
