@@ -1,7 +1,7 @@
 """The deadline of each wait for an engine.
 
 A stream waits once for every token, each time with a new deadline. An anyio cancel scope would set and cancel
-a timer for each, which adds about a third to the CPU of a token. Deadlines nearly always move later, so on
+a timer for each, which adds about half to the CPU of a token. Deadlines nearly always move later, so on
 asyncio an attempt has one timer, which is set again only when it fires too early or must fire sooner.
 """
 
