@@ -3,7 +3,7 @@
 A schema's patterns are ECMAScript's. `regex` reads their classes and named groups, and `re` does not.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -40,7 +40,23 @@ def _additional_properties(validator: Any, allowed: Any, value: Any, schema: Any
             yield from validator.descend(item, allowed, path=name)
 
 
+def _unique_items(validator: Any, unique: Any, value: Any, schema: Any) -> Iterator[Exception]:
+    """In linear time. jsonschema compares every pair of objects, which stalls the loop for a long list."""
+    if unique and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield ValidationError(f"{value!r} has non-unique elements")
+
+
+def _hashable(value: Any) -> Hashable:
+    """Equal for equal JSON values: 1 is 1.0 but not true, and an object's keys have no order."""
+    if isinstance(value, dict):
+        return frozenset([(name, _hashable(item)) for name, item in value.items()])
+    if isinstance(value, list):
+        return ("array", *map(_hashable, value))
+    return ("boolean", value) if isinstance(value, bool) else value
+
+
 KEYWORDS = {
+    "uniqueItems": _unique_items,
     "multipleOf": _multiple_of,
     "pattern": _pattern,
     "patternProperties": _pattern_properties,

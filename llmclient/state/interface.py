@@ -144,5 +144,8 @@ class State(Protocol):
 
     def standing(self, scope: AttemptScope) -> HealthStatus: ...
 
+    async def flush(self) -> None:
+        """Wait until the attempts settled so far are stored, unless the store is away."""
+
     async def aclose(self) -> None:
         """Finish what is owed and close any connections. Later calls open new ones."""

@@ -223,6 +223,9 @@ class MemoryState:
         with self._lock:
             return breaker.standing(self._circuits.of(scope), self._clock())
 
+    async def flush(self) -> None:
+        """An attempt is stored as it is settled."""
+
     async def aclose(self) -> None:
         """There is nothing to close."""
 

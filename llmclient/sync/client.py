@@ -197,13 +197,13 @@ class SyncLlmClient:
 
     def _run(self, call: Callable[[LlmClient], Awaitable[T]]) -> T:
         client, portal = self._open()
-        return portal.call(functools.partial(call, client))
+        return portal.call(lambda: portal.flushed(lambda: call(client)))
 
     def _open(self) -> tuple[LlmClient, Portal]:
         client, lock, portals = self._local()
         if not (latest := portals[:1]):
             with lock:
-                latest = portals[:1] or [Portal(client)]
+                latest = portals[:1] or [Portal(client, client._services.gate.state.flush)]
                 portals[:] = latest
         return client, latest[0]
 

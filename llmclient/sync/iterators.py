@@ -85,7 +85,7 @@ class SyncStream(Generic[T_co]):
     def _fetch(self) -> None:
         """Wait until there are events. One trip to the loop brings all that have arrived."""
         try:
-            self._portal.call(self._stream.__aenter__)
+            self._portal.call(lambda: self._portal.flushed(self._stream.__aenter__, lambda: self._run.closed))
         except ClientClosedError as error:
             self._end(self._run.aclose)
             if self._has_begun:
@@ -106,7 +106,7 @@ class SyncStream(Generic[T_co]):
         if self._portal.is_inherited:  # The attempt is the parent's to end.
             return
         try:
-            self._portal.call(aclose)
+            self._portal.call(lambda: self._portal.flushed(aclose))
         except ClientClosedError:
             self._portal.join()
             self._run.close()  # The connection went with the loop, but the attempt still has its lease.
@@ -154,6 +154,7 @@ class SyncBulk(Generic[T_co]):
             self._cancel(self._bulk._cancel)  # Unlike `close`, this leaves later reads to raise.
             raise
         if result is None:
+            self._cancel(self._bulk._cancel)  # Nothing is left to cancel, but this waits for a shared state.
             raise StopIteration
         self._room += 1
         return result
@@ -170,7 +171,7 @@ class SyncBulk(Generic[T_co]):
     def _cancel(self, cancel: Callable[[], Awaitable[None]]) -> None:
         if not self._portal.is_inherited:
             with contextlib.suppress(LlmError):  # The client was closed first, and the calls with it.
-                self._portal.call(cancel, self._caller)
+                self._portal.call(lambda: self._portal.flushed(cancel), self._caller)
             self._caller.run_pending()
 
     def _read_prompts(self) -> None:

@@ -144,9 +144,10 @@ class Portal:
     none of the parent's connections.
     """
 
-    def __init__(self, owner: object) -> None:
+    def __init__(self, owner: object, flush: Callable[[], Awaitable[None]]) -> None:
         _check_gevent()
         self.is_closed = False
+        self._flush = flush
         self._pid = os.getpid()
         self._threads = _PerThread()
         self._jobs: set[_Job[Any]] = set()
@@ -199,6 +200,19 @@ class Portal:
             return job.result
         finally:
             job.error = None  # Its traceback holds this frame, and the cycle would keep the client alive.
+
+    async def flushed(
+        self, work: Callable[[], Awaitable[T]], is_over: Callable[[], bool] = lambda: True
+    ) -> T:
+        """Await `work()` and, if that ends a call, wait until a shared state has stored its settlement.
+
+        A worker that is forked for one job may exit as soon as the call returns, with no cleanup.
+        """
+        try:
+            return await work()
+        finally:
+            if is_over():
+                await self._flush()
 
     def call_soon(self, function: Callable[[], object]) -> None:
         """Run a function on the loop without waiting for it. In a forked child, this does nothing."""

@@ -186,6 +186,7 @@ class Link:
         self._listener: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._in_use = False
+        self._next_exchange: asyncio.Future[None] | None = None  # Done when it has ended.
 
     async def acquire(self, acquire: Acquire) -> Decision | None:
         """Send a request with the next batch, and return its decision, or None if Redis is away."""
@@ -213,6 +214,12 @@ class Link:
         """Have the timer try Redis again during an outage."""
         self._in_use = True
         self._set_timer()
+
+    async def flush(self) -> None:
+        """Wait until the sender has nothing left, or has sent a batch that it made after this call."""
+        if self._sender is not None and not self._sender.done():
+            self._next_exchange = self._next_exchange or self.loop.create_future()
+            await asyncio.wait([self._sender, self._next_exchange], return_when=asyncio.FIRST_COMPLETED)
 
     async def disconnect(self) -> None:
         """Send what is owed, and close. Attempts that are still open will connect again."""
@@ -258,7 +265,10 @@ class Link:
             await self._exchange()
         while self._closers or self._acquires or (worker.owes and not worker.away):
             if not self._closers:
+                ended, self._next_exchange = self._next_exchange, None
                 await self._exchange()
+                if ended is not None:
+                    ended.set_result(None)
                 continue
             closers = list(self._closers)
             if worker.should_flush():

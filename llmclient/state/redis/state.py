@@ -79,6 +79,10 @@ class RedisState:
         """The health that this process last saw."""
         return self._worker.standing(scope)
 
+    async def flush(self) -> None:
+        if not self._worker.away and (link := self._links.peek(runtime.current())) is not None:
+            await link.flush()
+
     async def aclose(self) -> None:
         """Send what is owed, and close this loop's connections. Later calls open new ones."""
         running = runtime.current()
