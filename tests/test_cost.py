@@ -14,7 +14,7 @@ import pytest
 from genai_prices.data_snapshot import get_snapshot
 
 from llmclient import ConfigurationError, LlmClient, Price, ProviderError, Usage, provider
-from llmclient.core.prices import Tariff
+from llmclient.core.prices import PriceSource
 from llmclient.providers.vendors import VENDORS
 from tests.support.calls import ask
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, RESPONSES, named, sse
@@ -208,7 +208,7 @@ def test_every_listed_model_costs_what_the_package_says(prompt):
     usage, when = genai_prices.Usage(**counts, output_reasoning_tokens=30), datetime.fromtimestamp(now, UTC)
     for vendor in get_snapshot().providers:
         for model in vendor.models:
-            ours = Tariff(vendor.id, model.id).cost(Usage(prompt, 100, 700, 50, 30), None, now)
+            ours = PriceSource(vendor.id, model.id).cost(Usage(prompt, 100, 700, 50, 30), None, now)
             if ours is not None:
                 theirs = genai_prices.calc_price(
                     usage, model.id, provider_id=vendor.id, genai_request_timestamp=when
@@ -219,7 +219,7 @@ def test_every_listed_model_costs_what_the_package_says(prompt):
 
 
 def test_a_model_that_is_not_sold_by_the_token_is_not_free():
-    assert Tariff("mistral", "mistral-ocr-latest").cost(Usage(10, 10), None, time.time()) is None
+    assert PriceSource("mistral", "mistral-ocr-latest").cost(Usage(10, 10), None, time.time()) is None
 
 
 def test_every_hosted_vendor_has_a_price_list():
