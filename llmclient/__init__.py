@@ -175,12 +175,10 @@ __all__ = [
 
 # The rest is imported on first use, so that a program pays only for what it uses.
 if TYPE_CHECKING:
-    from llmclient.assistant.assistant import Assistant
+    from llmclient.assistant.assistant import Assistant, ReplyOptions, ReplyStream
     from llmclient.assistant.mcp import mcp_tools
     from llmclient.assistant.memory import MemoryDirectory
-    from llmclient.assistant.options import ReplyOptions
     from llmclient.assistant.skills import SkillLibrary
-    from llmclient.assistant.stream import ReplyStream
     from llmclient.assistant.values import (
         Denied,
         InputRequiredEvent,
@@ -200,12 +198,10 @@ if TYPE_CHECKING:
     from llmclient.tenants.directory import TenantDirectory
 else:
     _LAZY = {
-        "assistant.assistant": "Assistant",
+        "assistant.assistant": "Assistant ReplyOptions ReplyStream",
         "assistant.mcp": "mcp_tools",
         "assistant.memory": "MemoryDirectory",
-        "assistant.options": "ReplyOptions",
         "assistant.skills": "SkillLibrary",
-        "assistant.stream": "ReplyStream",
         "assistant.values": "Denied InputRequiredEvent PromptSize Reply ReplyEvent "
         "ToolContext ToolError ToolProgressEvent",
         "calls.bulk": "Bulk BulkResult",

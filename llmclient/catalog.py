@@ -22,11 +22,11 @@ def provider(spec: str, **overrides: Any) -> Provider:
     """Make an adapter from "vendor:model". The overrides are the adapter's keywords."""
     name, model = split(spec)
     if name == "local":
-        from llmclient.local.adapter import Local
+        from llmclient.local import Local
 
         return Local(model, **overrides)
     if name in CLOUDS:
-        from llmclient.clouds.rows import cloud_provider
+        from llmclient.clouds.catalog import cloud_provider
 
         return cloud_provider(name, model, overrides)
     vendor = VENDORS.get(name)
@@ -50,7 +50,7 @@ def vendor_of(spec: str) -> str | None:
     """The name in the row of a string's vendor, which all its aliases share. None if there is no row."""
     name = split(spec)[0]
     if name in CLOUDS:
-        from llmclient.clouds.rows import cloud_vendor
+        from llmclient.clouds.catalog import cloud_vendor
 
         return cloud_vendor(name).name
     return VENDORS[name].name if name in VENDORS else None
@@ -60,7 +60,7 @@ def other_format(spec: str, own: Provider) -> type[Provider] | None:
     """The class that a string asks for, if `own` has another format. Plain "openai:" asks for none."""
     name, model = split(spec)
     if name in CLOUDS:
-        from llmclient.clouds.rows import asked_adapter
+        from llmclient.clouds.catalog import asked_adapter
 
         asked = asked_adapter(name, model)
     else:
@@ -88,7 +88,7 @@ def in_format(spec: str, own: Provider) -> Provider:
 def price_list(name: str) -> str | None:
     """A vendor's id in the price table. Any other name is taken to be such an id already."""
     if name in CLOUDS:
-        from llmclient.clouds.rows import cloud_vendor
+        from llmclient.clouds.catalog import cloud_vendor
 
         return cloud_vendor(name).priced_as
     return VENDORS[name].priced_as if name in VENDORS else name

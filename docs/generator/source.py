@@ -27,7 +27,7 @@ class Definition(NamedTuple):
 
 def path(module):
     file = ROOT.joinpath(*module.split("."))
-    return file / "__init__.py" if file.is_dir() else file.with_suffix(".py")
+    return next(found for found in (file / "__init__.py", file.with_suffix(".py")) if found.exists())
 
 
 @functools.cache

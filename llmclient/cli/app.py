@@ -10,12 +10,8 @@ import typer
 
 from llmclient import LlmError, __version__
 from llmclient.cli import terminal
-from llmclient.cli.ask import ask
 from llmclient.cli.batch import batch
-from llmclient.cli.chat import chat
-from llmclient.cli.check import check
-from llmclient.cli.models import models
-from llmclient.cli.preview import preview
+from llmclient.cli.commands import ask, chat, check, models, preview
 
 # click's `UsageError`. Later versions of typer keep their own copy of click, under a private name.
 _UsageError: Any = typer.BadParameter.__base__

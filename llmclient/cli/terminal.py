@@ -1,14 +1,21 @@
-"""All that the command prints passes through here, so that no one else's text can drive the terminal."""
+"""What the command prints: text, tables and JSON records.
+
+All output passes through here and has its control characters escaped, so that text from a model or a
+provider cannot send commands to the terminal.
+"""
 
 import re
 import sys
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
-from llmclient import AllProvidersFailedError, codec
+import msgspec
+
+from llmclient import AllProvidersFailedError, Response, codec
 
 if TYPE_CHECKING:
     from rich.console import Console
+
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RAW_IN_JSON = re.compile(
@@ -77,3 +84,29 @@ def _print(stream: TextIO, text: str, style: str) -> None:
     else:
         stream.write(text)
         stream.flush()
+
+
+def error_record(error: Exception | None) -> dict[str, Any] | None:
+    if error is None:
+        return None
+    return {"type": type(error).__name__, "message": str(error), "status": getattr(error, "status", None)}
+
+
+def response_record(response: Response[Any]) -> dict[str, Any]:
+    cost = response.cost
+    return {
+        "content": response.content,
+        "reasoning": response.reasoning,
+        "provider": response.provider,
+        "model": response.model,
+        "finish_reason": response.finish_reason,
+        "usage": {**msgspec.structs.asdict(response.usage), "total_tokens": response.usage.total_tokens},
+        "cost": None if cost is None else float(cost),
+        "latency_ms": round(response.latency_ms, 1),
+        "request_id": response.request_id,
+        "notes": response.notes,
+        "attempts": [
+            {"provider": attempt.provider, "model": attempt.model, "error": error_record(attempt.error)}
+            for attempt in response.attempts
+        ],
+    }

@@ -1,22 +1,56 @@
-"""Azure OpenAI, and Claude on Microsoft Foundry."""
+"""Azure OpenAI and Claude on Microsoft Foundry, with Entra tokens from azure-identity."""
 
 import copy
 import inspect
 import re
+import time
 from typing import Any, ClassVar, Self, Unpack
 from urllib.parse import quote, unquote, urlsplit
 
 from msgspec.structs import replace
 
-from llmclient.clouds.azure_identity import AzureIdentity
 from llmclient.clouds.base import NOWHERE, Cloud, label, segment, setting
-from llmclient.clouds.identity import CloudAuthorizer
-from llmclient.errors import ConfigurationError
+from llmclient.clouds.credentials import CloudAuthorizer, Identity, bearer, not_renewed, summary
+from llmclient.errors import ConfigurationError, LlmError
 from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.openai_chat import OpenAIChat
 from llmclient.formats.openai_responses import OpenAIResponses
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.vendors import OPENAI, Endpoint, Vendor
+
+
+class AzureIdentity(Identity):
+    """Its details are the token's scope, and the variable that would hold a key instead."""
+
+    extra = "azure"
+    modules = ("azure.identity",)
+    variables = ("AZURE_", "IDENTITY_", "MSI_")
+    _source: Any = None  # Kept once it has given a token.
+
+    def fetch(self) -> tuple[Any, float]:
+        from azure.identity import DefaultAzureCredential
+
+        source = self._source or self.given or DefaultAzureCredential()
+        token = source.get_token(self.details[0] or "")
+        self._source = source
+        return bearer(token.token), token.expires_on - time.time()
+
+    def explain(self, error: Exception) -> LlmError:
+        from azure.core.exceptions import ServiceRequestError, ServiceResponseError
+        from azure.identity import CredentialUnavailableError
+
+        # The default chain raises one error whether it found nothing or what it found failed.
+        if self._source is None and (self.given is None or isinstance(error, CredentialUnavailableError)):
+            return ConfigurationError(
+                f"azure-identity found no working credentials: set {self.details[1]}, run `az login`, "
+                f"or pass api_key= or credentials= ({summary(error)})"
+            )
+        cause = error.__cause__ or error
+        status = getattr(error, "status_code", None) or 0
+        return not_renewed(
+            error, status >= 500 or isinstance(cause, ServiceRequestError | ServiceResponseError)
+        )
+
 
 _TOKEN_VARIABLE = "AZURE_OPENAI_AD_TOKEN"
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from llmclient.clouds.identity import CloudAuthorizer
+from llmclient.clouds.credentials import CloudAuthorizer
 from llmclient.core.http import Authorizer
 from llmclient.core.secrets import MASK
 from llmclient.errors import ConfigurationError

@@ -1,16 +1,155 @@
-"""Amazon Bedrock."""
+"""Amazon Bedrock: AWS credentials and SigV4 from botocore, finding the region, and the adapter."""
 
+import configparser
+import contextlib
 import copy
+import functools
+import math
+import os
 import re
+import shlex
 from typing import Any, Self, Unpack
 
-from llmclient.clouds.aws_identity import AwsIdentity, SigV4
-from llmclient.clouds.aws_region import is_session, profile_region, session_region
 from llmclient.clouds.base import NOWHERE, Cloud, is_on, label, segment, setting
-from llmclient.errors import ConfigurationError
+from llmclient.clouds.credentials import CloudAuthorizer, Identity, not_renewed
+from llmclient.core.http import HttpRequest, is_header_value
+from llmclient.errors import ConfigurationError, LlmError
 from llmclient.formats.bedrock import Converse
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.vendors import Endpoint, Vendor
+
+_NO_CREDENTIALS = (
+    "bedrock has no credentials: set AWS_BEARER_TOKEN_BEDROCK, give botocore's chain some "
+    "(AWS_ACCESS_KEY_ID, AWS_PROFILE or a role), or pass api_key= or credentials="
+)
+
+
+class AwsIdentity(Identity):
+    """Its one detail is the profile's name."""
+
+    extra = "bedrock"
+    modules = ("botocore",)
+    variables = ("AWS_",)
+    _source: Any = None
+
+    def fetch(self) -> tuple[Any, float]:
+        import botocore.session
+
+        _signer()  # Imported here, off the event loop.
+        if self._source is None:
+            found = self.given or botocore.session.Session(profile=self.details[0])
+            self._source = found.get_credentials() if hasattr(found, "get_credentials") else found
+        source = self._source
+        if source is None:
+            raise ConfigurationError(_NO_CREDENTIALS)
+        keys = source.get_frozen_credentials()
+        if not (
+            keys.access_key and keys.secret_key and is_header_value(keys.access_key + (keys.token or ""))
+        ):
+            self._source = None
+            raise ConfigurationError("the AWS credentials are empty, or have a character that no key has")
+        if not hasattr(source, "refresh_needed"):
+            return keys, math.inf
+        # botocore tells only whether credentials last a given time. It renews them in their last 15 minutes.
+        return keys, next((seconds for seconds in (900, 300, 60) if not source.refresh_needed(seconds)), 0)
+
+    def explain(self, error: Exception) -> LlmError:
+        from botocore import exceptions as aws
+
+        wrong = aws.ProfileNotFound, aws.PartialCredentialsError, aws.ConfigParseError, aws.InvalidConfigError
+        if isinstance(error, (*wrong, aws.NoRegionError, aws.MissingDependencyException)):
+            return ConfigurationError(f"the AWS credentials are set up wrongly: {error}")
+        if isinstance(error, aws.NoCredentialsError | aws.SSOTokenLoadError | FileNotFoundError):
+            return ConfigurationError(f"{_NO_CREDENTIALS} ({type(error).__name__})")
+        if isinstance(error, aws.ClientError):
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
+            return not_renewed(error, status >= 500 or "Throttl" in str(error))
+        away = aws.ConnectionError, aws.HTTPClientError, aws.CredentialRetrievalError
+        return not_renewed(error, isinstance(error, away))
+
+
+class SigV4(CloudAuthorizer):
+    def __init__(self, identity: AwsIdentity, region: str | None) -> None:
+        super().__init__(identity)
+        self._region = region
+
+    def check(self, feature: str) -> None:
+        super().check(feature)
+        if self._region is None:
+            raise ConfigurationError("bedrock has no region to sign for: set AWS_REGION, or pass region=")
+
+    async def authorize(self, request: HttpRequest) -> None:
+        keys = await self.credential()
+        from botocore.awsrequest import AWSRequest
+
+        signed = AWSRequest(request.method, request.url, request.headers, request.body)
+        _signer()(keys, "bedrock", self._region).add_auth(signed)
+        request.headers.update({name.lower(): value for name, value in signed.headers.items()})
+
+
+class _Unlogged(str):
+    def __str__(self) -> str:
+        return "(not shown)"
+
+
+@functools.cache
+def _signer() -> Any:
+    from botocore.auth import SigV4Auth
+
+    class Signer(SigV4Auth):  # type: ignore[misc]
+        def canonical_request(self, request: Any) -> str:
+            # botocore writes this to its debug log, and it holds the session token.
+            return _Unlogged(super().canonical_request(request))
+
+    return Signer
+
+
+def is_session(credentials: Any) -> bool:
+    return hasattr(credentials, "get_credentials")
+
+
+def session_region(session: Any) -> str | None:
+    """The region of a boto3 or botocore session. None for anything else."""
+    if not is_session(session):
+        return None
+    # A session whose profile or files are wrong raises here. Signing in reports that, with the reason.
+    with contextlib.suppress(Exception):
+        if hasattr(session, "get_config_variable"):
+            return setting(session.get_config_variable("region"))
+        return setting(session.region_name)
+    return None
+
+
+def profile_region(profile: str | None) -> str | None:
+    """Read without botocore, which is slow to import and which a Bedrock API key does not need."""
+    profile = setting(profile, "AWS_DEFAULT_PROFILE", "AWS_PROFILE") or "default"
+    # As in botocore, the credentials file wins over the config file.
+    if region := _regions("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials").get(profile):
+        return region
+    for section, region in reversed(_regions("AWS_CONFIG_FILE", "~/.aws/config").items()):
+        with contextlib.suppress(ValueError):  # The section's name has an unclosed quote.
+            if section == profile == "default" or shlex.split(section) == ["profile", profile]:
+                return region or None
+    return None
+
+
+def _regions(variable: str, usual_path: str) -> dict[str, str]:
+    """The region in each section of a file. A file that is missing or damaged names none."""
+    path = os.path.expanduser(os.path.expandvars(os.environ.get(variable, usual_path)))
+    try:
+        status = os.stat(path)
+        return _parse_regions(path, status.st_mtime_ns, status.st_size) if os.path.isfile(path) else {}
+    except (OSError, ValueError, configparser.Error):
+        return {}
+
+
+@functools.lru_cache(maxsize=8)
+def _parse_regions(path: str, *version: int) -> dict[str, str]:
+    """A chain that is given for one call asks at every call, so a file is parsed only when it changes."""
+    parser = configparser.RawConfigParser()
+    parser.read(path)
+    return {section: parser[section].get("region", "") for section in parser.sections()}
+
 
 _REGION = r"[a-z]{2,4}(?:-[a-z]+)+-\d+"  # Strict, since anyone can name a bucket at `NAME.s3-...`.
 _IN_HOST = re.compile(rf"bedrock-runtime(?:-fips)?\.({_REGION})\.")

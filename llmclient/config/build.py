@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from llmclient.catalog import provider, vendor_of
 from llmclient.config import schema
-from llmclient.config.mistakes import Mistake, Place, at, first_mistake
-from llmclient.config.secrets import read_variable
+from llmclient.config.errors import Mistake, Place, at, first_mistake
+from llmclient.config.schema import read_variable
 from llmclient.core.policies import Breaker, Limits, Timeouts
 from llmclient.core.prices import Price
 from llmclient.core.secrets import Secret

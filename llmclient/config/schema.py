@@ -1,8 +1,15 @@
-"""Every key of a configuration. A variable's value is text, so numbers are read from text too."""
+"""What a configuration may hold: its keys, the one-line form of a chain, and the rules for secrets.
 
+A secret is named by its environment variable. It is never written in a configuration or quoted in an error.
+An environment variable's value is text, so every number can be read from text too.
+"""
+
+import os
+import re
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -19,13 +26,103 @@ from pydantic import (
 )
 
 from llmclient.calls.options import OPTIONS, Options
-from llmclient.config import secrets
-from llmclient.config.mistakes import Mistake, nearest
-from llmclient.config.spelling import check_spec, read_entry, split_list
+from llmclient.config import schema as secrets
+from llmclient.config.errors import Mistake, at, nearest
 from llmclient.core.messages import Cache
 from llmclient.core.policies import Timeouts
+from llmclient.core.secrets import secrets_in
 from llmclient.core.settings import Settings
+from llmclient.errors import ConfigurationError
+from llmclient.targets.pool import Pool
 from llmclient.translate.quirks import DEFAULTS as QUIRKS
+
+# Many keys would pass for a variable's name, but they have lower case or a long unbroken run.
+_PLAINLY_A_NAME = re.compile(r"[A-Z][A-Z0-9]{0,15}(_[A-Z0-9]{1,15})*")
+_SECRET_FIELD = re.compile(r"(.*[-_])?(api[-_]?key|password|secret|(access|auth)[-_]token)", re.IGNORECASE)
+
+
+def trimmed(value: str) -> str:
+    return value.lstrip("\ufeff").strip()
+
+
+def read_variable(name: str, *place: str) -> str:
+    if value := trimmed(os.environ.get(name.strip(), "")):
+        return value
+    if _PLAINLY_A_NAME.fullmatch(name):
+        raise Mistake(f"the variable {name} is {'empty' if name in os.environ else 'not set'}", *place)
+    raise Mistake("no such variable is set; give a variable's name, with no $, and not its value", *place)
+
+
+def literal(instead: str, *place: str) -> Mistake:
+    return Mistake(f"a secret must not be written here; name the variable that holds it in {instead}", *place)
+
+
+def check_url(url: str, instead: str) -> str:
+    try:
+        has_password = bool(urlsplit(url.strip()).password) or re.search(r"//[^/]*:.*@", url)
+    except ValueError:  # The parser's own error can quote the password.
+        raise Mistake("is not a URL") from None
+    if has_password or secrets_in({}, url):
+        raise literal(instead)
+    return url
+
+
+def check_headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if secrets_in({name: value}) or re.match(r"\s*(bearer|basic)\s", value, re.IGNORECASE):
+            raise literal("headers_env", name)
+    return headers
+
+
+def check_body(body: dict[str, Any]) -> dict[str, Any]:
+    for name, value in body.items():
+        if isinstance(value, str) and _SECRET_FIELD.fullmatch(name):
+            raise Mistake("a secret must not be written here; make this provider in code", name)
+        with at(name):
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, dict):
+                    check_body(item)
+    return body
+
+
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in re.split(r"[,\n]", text) if item.strip()]
+
+
+def read_entry(text: str) -> dict[str, Any]:
+    """The table that one provider or one pool stands for."""
+    if "|" not in text:
+        return {"model": check_spec(text)}
+    specs, weights = [], []
+    for member in text.split("|"):
+        spec, star, weight = member.partition("*")
+        if star and not re.fullmatch(r"\d+(\.\d+)?", weight.strip()):
+            raise Mistake("a weight is a number after the model, as in 'groq:llama*3'")
+        specs.append(check_spec(spec))
+        weights.append(float(weight or 1))
+    return {"pool": specs, "weights": weights}
+
+
+def check_spec(text: str) -> str:
+    """Any model id passes through to its vendor, so a missing comma would go unseen until the first call."""
+    vendor, _, model = (part.strip() for part in text.partition(":"))
+    if not model:  # The text is not quoted: a key is sometimes pasted here.
+        raise Mistake("a provider is written 'vendor:model', as in 'ollama:qwen3:4b'")
+    if vendor.lower() != "local" and re.search(r"[\s,;|*]", model):
+        raise Mistake(
+            "a model id has no space or any of , ; | * in it: "
+            "commas part providers, | parts a pool's members, and * gives a member's weight"
+        )
+    return f"{vendor}:{model}"
+
+
+def read_chain(text: str) -> list[str | Pool]:
+    """The providers that a text such as `LLMCLIENT_PROVIDERS` spells."""
+    try:
+        entries = [read_entry(item) for item in split_list(text)]
+    except Mistake as mistake:
+        raise ConfigurationError(str(mistake)) from None
+    return [entry.get("model") or Pool(entry["pool"], entry["weights"]) for entry in entries]
 
 
 def _not_a_switch(value: object) -> object:

@@ -1,18 +1,207 @@
-"""The fake provider."""
+"""The fake provider: a wire format of this library's own values, and an engine that plays a script."""
 
+import inspect
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
+import msgspec
+
+from llmclient import codec, runtime
+from llmclient.core.events import CustomEvent
+from llmclient.core.http import HttpRequest
+from llmclient.core.messages import (
+    ChatMessage,
+    Media,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+    message_bytes,
+    text_bytes,
+)
+from llmclient.core.response import Usage
 from llmclient.core.settings import WIRE_SETTINGS
+from llmclient.core.storage import dump_messages, load_messages
+from llmclient.core.tools import Tool, tool_bytes
+from llmclient.errors import LlmError
+from llmclient.framing import Framer, JsonLines
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.decoder import Decoder
 from llmclient.providers.vendors import VENDORS, Vendor
-from llmclient.testing.engine import ScriptedEngine
-from llmclient.testing.format import FakeDecoder, FakeRequest, write_request
-from llmclient.testing.script import Entry, Script, ScriptExhausted
+from llmclient.testing.script import (
+    Entry,
+    Finish,
+    Frame,
+    Script,
+    ScriptExhausted,
+    Step,
+    is_delay,
+    is_function,
+    steps_of,
+)
 from llmclient.translate.quirks import DEFAULTS, LEVELS, Quirks
 from llmclient.translate.request import Request
+
+_FRAMES = {kind.__name__: kind for kind in Frame.__args__}
+
+
+class FakeRequest(msgspec.Struct, frozen=True):
+    """What one attempt asked."""
+
+    messages: list[ChatMessage]  # Without the preamble.
+    system: str  # The preamble, or "".
+    tools: tuple[Tool, ...]
+    options: dict[str, Any]  # Those that were set, by their keywords.
+    output_schema: dict[str, Any] | None
+    stream: bool
+    extra_body: dict[str, Any]
+    headers: dict[str, str]
+
+    @property
+    def text(self) -> str:
+        """The text of the last message."""
+        return self.messages[-1].text
+
+    @property
+    def tool_results(self) -> tuple[ToolResult, ...]:
+        """Those in the last message."""
+        return tuple(part for part in self.messages[-1].parts if isinstance(part, ToolResult))
+
+    @property
+    def api_key(self) -> str | None:
+        """The key that was sent, if any."""
+        return self.headers.get("authorization", "").removeprefix("Bearer ") or None
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:
+        # A failed assertion prints this, and a header may hold a real key.
+        return [(name, getattr(self, name)) for name in self.__struct_fields__ if name != "headers"]
+
+    def __repr__(self) -> str:
+        return f"FakeRequest({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
+
+
+def write_request(request: Request) -> dict[str, Any]:
+    more = {"tool_choice": request.tool_choice, "reasoning": request.effort, "cache": request.cache}
+    asked = {
+        "history": codec.decode(dump_messages(request.messages), codec.OBJECT),
+        "system": request.system,
+        "tools": [[tool.name, tool.description, tool.parameters, tool.strict] for tool in request.tools],
+        "options": {**request.settings, **{name: value for name, value in more.items() if value}},
+        "output_schema": request.output and request.output.schema,
+        "stream": request.stream,
+    }
+    return {"fake_request": asked}  # Under one key, so that whatever lies beside it is `extra_body`.
+
+
+def read_request(request: HttpRequest) -> FakeRequest:
+    body = codec.OBJECT.decode(request.body)
+    asked = body.pop("fake_request")
+    messages = load_messages(codec.encode(asked.pop("history")))
+    tools = tuple(Tool(*fields) for fields in asked.pop("tools"))
+    return FakeRequest(messages, tools=tools, extra_body=body, headers=request.headers, **asked)
+
+
+def write_frame(frame: Frame) -> bytes:
+    return codec.encode_fixing([type(frame).__name__, frame])[0] + b"\n"
+
+
+class FakeDecoder(Decoder):
+    def framer(self, head: bytes) -> Framer:
+        return JsonLines()
+
+    def on_event(self, name: bytes, data: bytes) -> None:
+        kind, fields = codec.ANY.decode(data)
+        draft = self.draft
+        match msgspec.convert(fields, _FRAMES[kind]):
+            case Text(text):
+                draft.text(text)
+            case Reasoning(text):
+                draft.reasoning(text)
+            case ToolCall(id, tool, arguments, raw):
+                draft.call(id, tool, raw if arguments is None else arguments)
+            case Media() as media:
+                draft.media(media)
+            case CustomEvent(event, payload):
+                draft.custom(event, payload)
+            case Usage() as usage:
+                draft.usage = usage
+            case Finish(reason):
+                draft.finish(reason, reason)
+
+
+class ScriptedEngine:
+    overrun: str | None = None  # Why the script was too short, in case the application swallows the error.
+
+    def __init__(self, script: Script, name: str) -> None:
+        self.requests: list[FakeRequest] = []
+        self.script = script
+        self._name = name
+
+    async def send(self, request: HttpRequest) -> "_Reply":
+        request.connected = True
+        self.requests.append(asked := read_request(request))
+        # The entry after a delay is taken only then, so a call that times out leaves it to the next one.
+        while is_delay(entry := await self._next(asked)):
+            await runtime.sleep(entry)  # type: ignore[arg-type]
+        wants_list = (asked.output_schema or {}).get("type") == "array"
+        return _Reply(_with_ending(steps_of(entry, wants_list), asked))
+
+    async def aclose(self) -> None:
+        """It holds nothing open."""
+
+    async def _next(self, asked: FakeRequest) -> object:
+        if not (taken := self.script.take()):
+            self.overrun = (
+                f"the script of FakeProvider {self._name!r} has no entry for request {len(self.requests)}, "
+                f"which ends with {asked.text!r:.200}. Each retry, tool step and correction of typed output "
+                "takes an entry."
+            )
+            raise ScriptExhausted(self.overrun)
+        if not is_function(entry := taken[0]):
+            return entry
+        result = entry(asked)  # type: ignore[operator]
+        return await result if inspect.isawaitable(result) else result
+
+
+def _with_ending(steps: list[Step], asked: FakeRequest) -> list[Step]:
+    """Add the usage and the finish reason, unless the entry has its own or fails."""
+    last = steps.pop() if steps and isinstance(steps[-1], Finish | LlmError) else Finish("stop")
+    if isinstance(last, Finish) and not any(isinstance(step, Usage) for step in steps):
+        read = text_bytes(asked.system) + sum(map(message_bytes, asked.messages)) + tool_bytes(asked.tools)
+        made = _tokens(message_bytes(ChatMessage("assistant", [s for s in steps if isinstance(s, Part)])))
+        # No more than was allowed, or a budget would be overspent.
+        steps.append(Usage(_tokens(read), min(made, asked.options.get("max_tokens", made))))
+    return [*steps, last]
+
+
+def _tokens(size: int) -> int:
+    return (size + 3) // 4
+
+
+class _Reply:
+    status = 200
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.headers: Mapping[str, str] = {}
+        self._steps = steps[::-1]  # The next is last.
+
+    async def read(self) -> bytes:
+        # As on a socket, other tasks run between two reads, and a cancellation gets in.
+        await runtime.sleep(0)
+        while self._steps:
+            step = self._steps.pop()
+            if isinstance(step, LlmError):
+                raise step
+            if not isinstance(step, int | float):
+                return write_frame(step)
+            await runtime.sleep(step)
+        return b""
+
+    def close(self) -> None:
+        self._steps = []
+
 
 # It takes everything as it is, whatever its model is called, so that `requests` shows what was asked.
 _QUIRKS: Quirks = {

@@ -11,7 +11,7 @@ import pytest
 
 from llmclient import LlmClient
 from llmclient.config import read_file, schema
-from llmclient.config.environment import VARIABLES
+from llmclient.config.sources import VARIABLES
 from llmclient.providers.vendors import VENDORS
 from tests.cli.helpers import ROOT
 from tests.support.answering import TEXT, answer

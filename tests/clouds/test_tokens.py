@@ -20,7 +20,7 @@ from llmclient import (
     UnavailableError,
     provider,
 )
-from llmclient.clouds import renewal
+from llmclient.clouds import credentials as renewal
 from tests.clouds.token_servers import Aws, Azure, Foundry, Google
 from tests.support.calls import ask, until
 from tests.support.formats import OLLAMA

@@ -6,7 +6,7 @@ failure is an error, so that a broken network or a full disk never leaves tests 
 
 from huggingface_hub import snapshot_download
 
-from llmclient.local.model import hub_status
+from llmclient.local import hub_status
 from tests.real.servers import MODEL, model_folder
 
 if __name__ == "__main__":

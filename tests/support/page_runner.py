@@ -13,9 +13,8 @@ from pathlib import Path
 
 import trio  # noqa: F401  Its import runs ldconfig, so it must come before the fence.
 
-from llmclient import HttpRequest
+from llmclient import HttpRequest, local
 from llmclient.chain import exchange
-from llmclient.local import adapter
 from llmclient.providers.vendors import VENDORS
 
 _BLOCK = re.compile(r"^ *```python\b.*\n((?:.*\n)*?) *```", re.MULTILINE)
@@ -50,7 +49,7 @@ def point_at(url):
     for vendor in VENDORS.values():
         os.environ[vendor.url_variable] = url + ("/v1" if vendor.format.startswith("openai") else "")
         os.environ.update(dict.fromkeys(vendor.key_variables, "docs-key-0001"))
-    adapter.LocalEngine = lambda *_: None  # So the request goes over HTTP, and no model is needed.
+    local.LocalEngine = lambda *_: None  # So the request goes over HTTP, and no model is needed.
     exchange.HttpRequest = lambda method, address, *rest: HttpRequest(
         method, _STAND_INS.sub(url, address), *rest
     )

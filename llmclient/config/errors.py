@@ -1,4 +1,4 @@
-"""What is wrong with a configuration, and where."""
+"""Errors in a configuration, each with the path of the key that is wrong."""
 
 import contextlib
 import difflib

@@ -1,15 +1,97 @@
-"""Loading a model with mistralrs, and answering Chat Completions requests with it. All of this blocks."""
+"""The `local:` provider, which runs a model in this process with mistralrs.
 
+The adapter speaks Chat Completions to an engine that needs no socket. Loading the model and generating both
+block, so the engine does them in threads.
+"""
+
+import functools
 import os
 import threading
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, TypeVar, Unpack
+
+import anyio.to_thread
 
 from llmclient import codec
+from llmclient.core.http import HttpRequest
 from llmclient.errors import ConfigurationError, ModelNotFoundError, UnavailableError
 from llmclient.extras import needs_extra
+from llmclient.formats.openai_chat import OpenAIChat
+from llmclient.providers.base import ProviderOptions
 from llmclient.providers.filters import Stops
+from llmclient.providers.vendors import Vendor
+from llmclient.translate.quirks import CHAT_ONLY
 from llmclient.transport.failures import root_cause
+
+_VENDOR = Vendor(
+    "local",
+    "openai-chat",
+    "http://in-process",
+    hosted=False,
+    quirks={
+        "lacks": CHAT_ONLY,
+        "fields": {name: name for name in ("max_tokens", "temperature", "top_p", "stop")},
+        "max_stops": 1000,
+        "stream_body": {},  # The engine passes every field on, and mistralrs refuses one that it lacks.
+        "names": False,
+        "reasoning": {},
+        "tools": "no",  # A template without tools ignores them and says nothing.
+        "dialect": "openai",  # It closes objects. In an open one, a small model goes on inventing keys.
+        "media": "",
+        "media_urls": "",
+        "file_ids": False,
+    },
+)
+
+
+class Local(OpenAIChat):
+    """A Hugging Face model id or a folder, run in this process. `quantize` is a type such as "Q8_0"."""
+
+    vendor = _VENDOR
+
+    def __init__(
+        self, model: str, *, quantize: str | None = None, **options: Unpack[ProviderOptions]
+    ) -> None:
+        super().__init__(model, **options)
+        self.engine = LocalEngine(self.model, quantize)
+
+
+T = TypeVar("T")
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+
+
+class LocalEngine:
+    def __init__(self, model_id: str, quantize: str | None) -> None:
+        self._model_id = model_id
+        self._quantize = quantize
+
+    async def send(self, request: HttpRequest) -> "_Reply":
+        request.connected = True
+        runner = await _in_thread(functools.partial(load, self._model_id, self._quantize))
+        return _Reply(answer(runner, self._model_id, request.body))
+
+    async def aclose(self) -> None:
+        """The model stays loaded for the life of the process."""
+
+
+class _Reply:
+    status = 200
+
+    def __init__(self, events: Generator[bytes]) -> None:
+        self.headers: Mapping[str, str] = {}
+        self._events: Generator[bytes] | None = events
+
+    async def read(self) -> bytes:
+        events = self._events
+        return b"" if events is None else await _in_thread(lambda: next(events, b""))
+
+    def close(self) -> None:
+        # Dropping it stops the generation. A thread may be in it, so it cannot be closed.
+        self._events = None
+
 
 _FILES = ["*.json", "*.safetensors", "*.jinja"]
 _USE_A_FOLDER = (

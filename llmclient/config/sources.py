@@ -1,16 +1,40 @@
-"""The `LLMCLIENT_*` variables. Each is named for its key in a file."""
+"""The two sources of a configuration: a TOML file, and `LLMCLIENT_*` variables named for its keys."""
 
 import functools
 import json
 import os
 import re
+import tomllib
 from typing import Any
 
 from llmclient.config.build import keywords
-from llmclient.config.mistakes import Place, nearest, spell
-from llmclient.config.schema import SECTIONS, Config
-from llmclient.config.secrets import trimmed
+from llmclient.config.errors import Place, nearest, spell
+from llmclient.config.schema import SECTIONS, Config, trimmed
 from llmclient.errors import ConfigurationError
+from llmclient.files import MAX_FILE
+
+
+def read_file(path: str | os.PathLike[str], /, **overrides: Any) -> dict[str, Any]:
+    """The client's keyword arguments, from a TOML file. The overrides win over it."""
+    name = os.fspath(path)
+    return keywords(_load_toml(name), overrides, "file", lambda place: f"{name}: {spell(place)}")
+
+
+def _load_toml(path: str) -> dict[str, Any]:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE + 1)
+        if len(text) <= MAX_FILE and "\0" not in text:
+            return tomllib.loads(text)
+        problem = "is over 1 MB" if len(text) > MAX_FILE else "is not UTF-8 text: save it as UTF-8"
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 text: save it as UTF-8"
+    except (ValueError, RecursionError) as error:
+        problem = f"is not valid TOML: {error}"
+    raise ConfigurationError(f"{path} {problem}")  # Out here: a decoding error holds the file's bytes.
+
 
 _PREFIX = "LLMCLIENT_"
 _KEYS = [
@@ -34,7 +58,7 @@ def read_environment(**overrides: Any) -> dict[str, Any]:
         *section, key = VARIABLES[name]
         if key == "stop":  # Its spaces and line ends are the point.
             text = os.environ[name]
-        (sections.setdefault(section[0], {}) if section else data)[key] = _read(name, key, text)
+        (sections.setdefault(section[0], {}) if section else data)[key] = _parse_variable(name, key, text)
     if "timeout" in data and "timeout" in sections:  # The client lays the parts over the whole.
         sections.setdefault("defaults", {})["timeout"] = sections.pop("timeout")
     if data.get("breaker", "").lower() in ("on", "true", "yes", "1"):
@@ -44,10 +68,10 @@ def read_environment(**overrides: Any) -> dict[str, Any]:
         raise ConfigurationError(f"{_NAMES['state',]}: set this or {other}, not both")
     # A fault in the Redis settings as a whole is put down to the URL's variable.
     names = {**_NAMES, ("state",): _NAMES["state", "url"]} if "state" in sections else _NAMES
-    return keywords({**sections, **data}, overrides, "environment", functools.partial(_name, names))
+    return keywords({**sections, **data}, overrides, "environment", functools.partial(_variable_name, names))
 
 
-def _read(name: str, key: str, text: str) -> Any:
+def _parse_variable(name: str, key: str, text: str) -> Any:
     if key == "prices" or (key in _JSON_KEYS and re.match(r'\[\s*["{]', text)):
         try:
             return json.loads(text)
@@ -74,7 +98,7 @@ def _refuse_unknown(settings: str) -> None:
         raise ConfigurationError(f"{name}: unknown variable; {advice}")
 
 
-def _name(names: dict[Place, str], place: Place) -> str:
+def _variable_name(names: dict[Place, str], place: Place) -> str:
     if place[:2] == ("defaults", "timeout"):
         place = place[1:]
     length = 2 if place[:2] in names else 1

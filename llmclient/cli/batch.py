@@ -1,0 +1,436 @@
+"""`llmclient batch`: answer each line of a JSON Lines file.
+
+The output file is the only record of progress. Each result holds its input's line number and a fingerprint
+of the prompt, so a later run can skip what was answered and notice an input that has changed.
+"""
+
+import asyncio
+import contextlib
+import difflib
+import hashlib
+import io
+import itertools
+import json
+import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator
+from decimal import Decimal
+from typing import Annotated, Any, BinaryIO, NamedTuple
+
+import typer
+
+from llmclient import (
+    Attempt,
+    ChatMessage,
+    InvalidRequestError,
+    LlmClient,
+    LlmError,
+    Options,
+    Prompt,
+    ProviderError,
+    Response,
+    to_messages,
+)
+from llmclient.cli import options, terminal
+from llmclient.cli.terminal import error_record, response_record
+
+_KEYS = ("id", "prompt", "messages", "system")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
+
+class Row(NamedTuple):
+    line: int  # From 1.
+    value: Any
+    problem: str | None  # Why it is not JSON.
+
+    def fingerprint(self, system: str | None) -> str:
+        """Of what is asked, however the file spaces or orders it."""
+        return hashlib.sha256(json.dumps([self.value, system], sort_keys=True).encode()).hexdigest()[:16]
+
+    def labels(self) -> dict[str, Any]:
+        """What goes along to the result."""
+        fields = self.value if isinstance(self.value, dict) else {}
+        extra = {key: value for key, value in fields.items() if key not in _KEYS}
+        return {"id": fields.get("id"), **({"extra": extra} if extra else {})}
+
+    def prompt(self) -> list[ChatMessage]:
+        if self.problem is not None:
+            raise InvalidRequestError(self.problem)
+        fields = self.value if isinstance(self.value, dict) else {"prompt": self.value}
+        for key in fields.keys() - _KEYS:
+            # Copying these to the result, as other keys are, would pass for obeying them.
+            if key == "model" or key in Options.__annotations__:
+                raise InvalidRequestError(f"{key!r} cannot be set for one line: set it for the whole batch")
+            for near in difflib.get_close_matches(key.strip().lower(), _KEYS[1:], n=1, cutoff=0.8):
+                if near not in fields:
+                    raise InvalidRequestError(f"unknown key {key!r}; did you mean {near!r}?")
+        given = [fields[key] for key in ("prompt", "messages") if fields.get(key) is not None]
+        if len(given) != 1:
+            raise InvalidRequestError('a line needs either "prompt" or "messages"')
+        if not isinstance(system := fields.get("system"), str | None):
+            raise InvalidRequestError('"system" must be a string')
+        return [*([ChatMessage("system", system)] if system else []), *to_messages(given[0])]
+
+
+class Rows:
+    """Can be read again and again, in constant memory. `identity` is that of the file or pipe as given."""
+
+    def __init__(self, name: str, file: BinaryIO, identity: os.stat_result) -> None:
+        self.name = name
+        self.identity = identity
+        self._text = io.TextIOWrapper(file, "utf-8", "surrogateescape")
+        self._opened = self._version()
+
+    def __iter__(self) -> Iterator[Row]:
+        self._text.seek(0)
+        is_first = True
+        for number, line in enumerate(self._text, 1):
+            # Files that were joined have a byte-order mark at each join.
+            if not (text := line.lstrip("\ufeff").strip()):
+                continue
+            if is_first and (text == "[" or line.startswith(("\udcff\udcfe", "\udcfe\udcff"))):
+                raise InvalidRequestError(f"{self.name} must be JSON Lines in UTF-8: one prompt on each line")
+            is_first = False
+            yield _parse_row(number, text)
+
+    def has_changed(self) -> bool:
+        return self._version() != self._opened
+
+    def _version(self) -> tuple[int, int, int]:
+        now = os.fstat(self._text.fileno())
+        return now.st_size, now.st_mtime_ns, now.st_nlink  # An editor that saves a new file unlinks this one.
+
+
+def _parse_row(number: int, text: str) -> Row:
+    if _NOT_TEXT.search(text):
+        return Row(number, None, "the line is not UTF-8 text: save the file as UTF-8")
+    try:
+        # pandas writes NaN for an empty cell.
+        value = json.loads(text, parse_constant=lambda _: None)
+    except json.JSONDecodeError as error:
+        return Row(
+            number, None, f"the line is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        )
+    except (ValueError, RecursionError):
+        return Row(number, None, "the line has too long a number, or is nested too deeply")
+    if _depth(value) > 100:  # It would be read here, and then overflow the stack when written.
+        return Row(number, None, "the line is nested too deeply")
+    return Row(number, value, None)
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [
+        item
+        for holder in level
+        if isinstance(holder, dict | list)
+        for item in (holder.values() if isinstance(holder, dict) else holder)
+    ]:
+        depth += 1
+    return depth
+
+
+@contextlib.contextmanager
+def open_rows(path: str) -> Iterator[Rows]:
+    with contextlib.ExitStack() as stack:
+        file: BinaryIO = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+        identity = os.fstat(file.fileno())
+        if path == "-" or not stat.S_ISREG(identity.st_mode):  # A pipe can be read only once.
+            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(pipe, file)
+            file.flush()
+        yield Rows("standard input" if path == "-" else path, file, identity)
+
+
+_START = b'{"line":'
+
+
+class Results:
+    """Writes to standard output, and so knows of no earlier run."""
+
+    def fingerprint(self, line: int) -> str | None:
+        """That of the input which this line was answered for, if it was."""
+        return None
+
+    def first_after(self, line: int) -> int | None:
+        """The next line that has an answer."""
+        return None
+
+    def begin(self) -> None:
+        """Nothing is changed before this."""
+
+    def add(self, record: dict[str, Any]) -> None:
+        terminal.write(terminal.json_line(record))
+
+
+class ResultFile(Results):
+    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
+        import sqlite3  # Imported here so that the other commands start sooner.
+
+        self._path, self._stack = path, stack
+        self._file = self._hold(open(path, "a+b"))  # noqa: SIM115
+        # With no name it is a temporary file, so memory does not grow with the job.
+        self._index = stack.enter_context(contextlib.closing(sqlite3.connect("")))
+        self._index.execute("CREATE TABLE answered (line INTEGER PRIMARY KEY, fingerprint TEXT)")
+        self._is_tidy = True
+        for text, record in self._read():
+            if record is not None and record["error"] is None:
+                self._index.execute(
+                    "REPLACE INTO answered VALUES (?, ?)", (record["line"], record["fingerprint"])
+                )
+            if record is None or record["error"] is not None or not text.endswith(b"\n"):
+                self._is_tidy = False
+
+    def fingerprint(self, line: int) -> str | None:
+        found = self._index.execute("SELECT fingerprint FROM answered WHERE line = ?", (line,)).fetchone()
+        return found[0] if found else None
+
+    def first_after(self, line: int) -> int | None:
+        [found] = self._index.execute("SELECT min(line) FROM answered WHERE line > ?", (line,)).fetchone()
+        return None if found is None else int(found)
+
+    def begin(self) -> None:
+        """Drop the failures, which are about to be tried again, and a line that a kill cut short."""
+        if self._is_tidy:
+            return
+        real = os.path.realpath(self._path)
+        descriptor, name = tempfile.mkstemp(".tmp", f".{os.path.basename(real)}.", os.path.dirname(real))
+        try:
+            tidy = self._hold(open(descriptor, "wb"))  # noqa: SIM115
+            for text, record in self._read():
+                if record is not None and record["error"] is None:
+                    tidy.write(text.rstrip() + b"\n")
+            tidy.flush()
+            os.fsync(descriptor)
+            shutil.copymode(real, name)
+            os.replace(name, real)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name)
+        self._file = tidy
+
+    def add(self, record: dict[str, Any]) -> None:
+        self._file.write(terminal.json_line(record).encode())
+        self._file.flush()
+
+    def _hold(self, file: BinaryIO) -> BinaryIO:
+        """Two runs on one file would answer every line twice. The lock ends with the process."""
+        self._stack.enter_context(file)
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidRequestError(f"another batch is writing {self._path}") from None
+        return file
+
+    def _read(self) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+        """Each line and its record, which is None for a blank line and for an unfinished last one."""
+        self._file.seek(0)
+        for number, text in enumerate(self._file, 1):
+            record = _parse_result(text)
+            is_cut = not text.endswith(b"\n") and _START.startswith(text[: len(_START)])
+            if record is None and text.strip() and not (is_cut and not _is_json(text)):
+                raise InvalidRequestError(
+                    f"line {number} of {self._path} is not a batch's result, so the file is left as it is: "
+                    "mend that line, or name another output"
+                )
+            yield text, record
+
+
+def _parse_result(text: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        match record := json.loads(text):
+            case {"line": int(line), "fingerprint": str(), "error": _} if 0 < line < 2**63:
+                return dict(record)
+    return None
+
+
+def _is_json(text: bytes) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def open_results(path: str | None, source: os.stat_result) -> Iterator[Results]:
+    """`source` is the input, which must never be written to."""
+    to_stdout = path in (None, "-")
+    with contextlib.suppress(FileNotFoundError):
+        target = os.fstat(1) if to_stdout else os.stat(str(path))
+        if stat.S_ISREG(target.st_mode) and os.path.samestat(target, source):
+            raise InvalidRequestError("the output is the input file: name another output")
+        if not to_stdout and not stat.S_ISREG(target.st_mode):
+            raise InvalidRequestError(f"{path} is not a file: leave out --output to print the results")
+    with contextlib.ExitStack() as stack:
+        yield Results() if to_stdout else ResultFile(str(path), stack)
+
+
+class Tally:
+    def __init__(self, total: int, earlier: int) -> None:
+        self.total, self.earlier = total, earlier
+        self.answered = self.failed = 0
+        self.incomplete = 0  # Answers that were cut at the token limit, or refused.
+        self._first_failure: tuple[int, str] | None = None
+        self._spent = Decimal(0)
+        self._unpriced = False
+        self._advance: Callable[[], None] = lambda: None
+
+    def add(self, line: int, attempts: tuple[Attempt, ...], error: Exception | None) -> None:
+        if error is None:
+            self.answered += 1
+        else:
+            self.failed += 1
+            failure = (line, terminal.one_line(error))
+            self._first_failure = min(self._first_failure or failure, failure)
+        for cost in [attempt.cost for attempt in attempts]:
+            self._spent += cost or 0
+            self._unpriced |= cost is None
+        self._advance()
+
+    def counts(self) -> str:
+        earlier = f" ({self.earlier:,} by an earlier run)" if self.earlier else ""
+        return f"{self.earlier + self.answered:,} of {self.total:,} answered{earlier}{self._details()}"
+
+    def summary(self) -> str:
+        text = self.counts()
+        if self._first_failure is not None:
+            text += "; line {}: {}".format(*self._first_failure)
+        return text
+
+    def _details(self) -> str:
+        failed = f", {self.failed:,} failed" if self.failed else ""
+        spent = f", {'at least ' if self._unpriced else ''}${self._spent:.4f}" if self._spent else ""
+        incomplete = f", {self.incomplete:,} cut short or refused" if self.incomplete else ""
+        return incomplete + failed + spent
+
+    @contextlib.contextmanager
+    def bar(self) -> Iterator[None]:
+        from rich import progress
+
+        with progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=terminal.console(sys.stderr),
+            transient=True,
+            redirect_stdout=False,
+        ) as bar:
+            task = bar.add_task("", total=self.total, completed=self.earlier)
+            self._advance = lambda: bar.update(task, advance=1, description=self._details()[2:])
+            yield
+
+
+def batch(
+    file: Annotated[str, typer.Argument(metavar="INPUT", help="JSON Lines. - is standard input.")],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Where results go. A rerun resumes it."),
+    ] = None,
+    provider: options.Providers = None,
+    config: options.Config = None,
+    concurrency: Annotated[int, typer.Option(min=1, metavar="N", help="Calls at once.")] = 8,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    reasoning: options.Reasoning = None,
+    timeout: options.Timeout = None,
+) -> None:
+    """Answer each line of a JSON Lines file. Run it again to resume, and to retry failures."""
+    client = options.make_client(provider, config)
+    settings = options.call_options(system, max_tokens, temperature, reasoning, timeout)
+    with open_rows(file) as rows, open_results(output, rows.identity) as results:
+        job = _Job(rows, results, system)
+        has_bar = sys.stderr.isatty() and (output not in (None, "-") or not sys.stdout.isatty())
+        with job.tally.bar() if has_bar else contextlib.nullcontext():
+            refusal = asyncio.run(job.run(client, concurrency, settings))
+        if rows.has_changed():
+            raise InvalidRequestError(f"{rows.name} changed while it was being read: run the batch again")
+    if refusal is not None:
+        advice = "" if output in (None, "-") else " Mend that, and run the same command to resume."
+        terminal.complain(
+            f"stopped, since no provider's key or account works: {terminal.one_line(refusal)}. "
+            f"{job.tally.counts()}.{advice}"
+        )
+        raise typer.Exit(1)
+    if job.tally.failed:
+        terminal.complain(job.tally.summary())
+        raise typer.Exit(1)
+    terminal.remark(job.tally.summary())
+
+
+class _Job:
+    def __init__(self, rows: Rows, results: Results, system: str | None) -> None:
+        self._rows, self._results, self._system = rows, results, system
+        self._in_flight: dict[int, Row] = {}
+        total = earlier = 0
+        for _, is_answered in self._compared():  # All of it, before anything is sent or written.
+            total += 1
+            earlier += is_answered
+        self.tally = Tally(total, earlier)
+
+    async def run(
+        self, client: LlmClient, concurrency: int, settings: dict[str, Any]
+    ) -> ProviderError | None:
+        """Give the error that stopped the batch, if no key or account worked."""
+        async with client, client.generate_many(self._prompts(), concurrency=concurrency, **settings) as bulk:
+            try:
+                async for result in bulk:
+                    self._finish(self._in_flight.pop(result.index), result.response, result.error)
+            except ProviderError as error:
+                return error
+        return None
+
+    async def _prompts(self) -> AsyncIterator[Prompt]:
+        self._results.begin()  # Only now, when the options and the keys have passed.
+        indexes = itertools.count()
+        for row, is_answered in self._compared():
+            if row.line % 100 == 0:
+                await asyncio.sleep(0)  # A long run of answered lines must not hold up calls, or Ctrl-C.
+            if is_answered:
+                continue
+            try:
+                prompt = row.prompt()
+            except LlmError as error:
+                self._finish(row, None, error)
+            else:
+                self._in_flight[next(indexes)] = row
+                yield prompt
+
+    def _compared(self) -> Iterator[tuple[Row, bool]]:
+        """Each row, and whether it has an answer. Every answer must still have the row that it was for."""
+        due = self._results.first_after(0)
+        for row in self._rows:
+            if due is None or row.line < due:
+                yield row, False
+            elif row.line == due and row.fingerprint(self._system) == self._results.fingerprint(due):
+                due = self._results.first_after(due)
+                yield row, True
+            else:
+                break
+        if due is not None:
+            raise InvalidRequestError(
+                f"line {due} of {self._rows.name}, or --system, has changed since it was answered: "
+                "put it back, or name another output. To drop a failed line, leave it blank"
+            )
+
+    def _finish(self, row: Row, response: Response[Any] | None, error: Exception | None) -> None:
+        self._results.add(
+            {
+                "line": row.line,
+                **row.labels(),
+                **({"content": None} if response is None else response_record(response)),
+                "error": error_record(error),
+                "fingerprint": row.fingerprint(self._system),
+            }
+        )
+        if response is not None and response.finish_reason in ("length", "content_filter"):
+            self.tally.incomplete += 1
+        self.tally.add(row.line, getattr(response or error, "attempts", ()), error)

@@ -1,0 +1,262 @@
+"""A stream as server-sent events for a browser.
+
+Only the events and fields that `_event_frame` names are sent. An error is sent as a fixed sentence, and
+never as its own text.
+"""
+
+import json
+import logging
+import math
+import re
+from json.encoder import encode_basestring_ascii
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import anyio
+
+from llmclient import errors, runtime
+from llmclient.assistant.assistant import ReplyStream
+from llmclient.assistant.values import InputRequiredEvent, ReplyDoneEvent, ToolProgressEvent
+from llmclient.core.events import CustomEvent, DoneEvent, RestartEvent, TextEvent
+from llmclient.core.policies import is_seconds
+from llmclient.errors import InvalidRequestError, LlmError
+from llmclient.runtime import Runtime
+from llmclient.stream import Stream
+
+__all__ = ["PublicError", "SseStream", "public_error", "to_sse"]
+
+
+class PublicError(NamedTuple):
+    """An error in words that are safe to show. `status` suits a reply that has not yet begun."""
+
+    code: str
+    message: str
+    status: int
+
+
+_UNAVAILABLE = PublicError("unavailable", "The assistant is not available right now.", 503)
+_INTERNAL = PublicError("internal", "Something went wrong on our side.", 500)
+# The first that fits. A wrong key or an unpaid bill is the operator's affair, and so reads as an outage.
+_KINDS: dict[type[errors.LlmError], PublicError] = {
+    errors.StreamInterruptedError: PublicError("interrupted", "The answer was cut off.", 502),
+    errors.BudgetExceededError: PublicError("budget_exceeded", "The usage limit has been reached.", 429),
+    errors.RateLimitError: PublicError("rate_limited", "Too many requests. Try again shortly.", 429),
+    errors.ProviderTimeoutError: PublicError("timeout", "The answer took too long.", 504),
+    errors.ContextLengthError: PublicError("too_long", "The conversation is too long.", 413),
+    errors.OutputValidationError: PublicError("invalid_answer", "No usable answer came back.", 502),
+    errors.ProviderError: _UNAVAILABLE,
+}
+
+
+def public_error(error: BaseException) -> PublicError:
+    """A code, a fixed sentence and an HTTP status for any exception."""
+    if isinstance(error, errors.AllProvidersFailedError):
+        kinds = set(map(public_error, error.errors))
+        return kinds.pop() if len(kinds) == 1 else _UNAVAILABLE
+    if isinstance(error, errors.BudgetExceededError) and error.code != "budget":  # These two pass.
+        return _KINDS[errors.RateLimitError] if error.code == "reserved" else _UNAVAILABLE
+    return next((public for kind, public in _KINDS.items() if isinstance(error, kind)), _INTERNAL)
+
+
+Source: TypeAlias = Stream[Any] | ReplyStream[Any]
+
+HEARTBEAT = ": heartbeat\n\n"
+_GATEWAY_TOOL = re.compile(r"(?:\w+\.)?tool\.(progress|started|completed)")
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_ENDED = ("completed", "done", "failed", "error")
+
+
+def frame(event: object, source: Source) -> str:
+    """The frame for an event, or "". It is ASCII, so no reader can take a character for a line's end."""
+    if type(event) is TextEvent:  # Spelt out, since it runs for each token.
+        return f'event: text\ndata: {{"type":"text","text":{encode_basestring_ascii(event.text)}}}\n\n'
+    match event:
+        case ToolProgressEvent(call_id, name, state, is_error):
+            return _frame("tool_progress", call_id=call_id, name=name, state=state, is_error=is_error)
+        case InputRequiredEvent(call):
+            return _frame("input_required", call_id=call.id, name=call.name, arguments=call.arguments)
+        case RestartEvent():
+            # An assistant takes back only the step that broke.
+            earlier = source.messages if isinstance(source, ReplyStream) else []
+            return _frame("restart", keep="".join(turn.text for turn in earlier if turn.role == "assistant"))
+        case DoneEvent(response) | ReplyDoneEvent(response):
+            return _frame("done", finish_reason=response.finish_reason)
+        case CustomEvent(name, dict(data)) if found := _GATEWAY_TOOL.fullmatch(name):
+            return _gateway_progress(data.get("tool", data.get("name")), data.get("status", found[1]))
+    return ""
+
+
+def error_frame(error: BaseException) -> str:
+    public = public_error(error)
+    return _frame("error", code=public.code, message=public.message)
+
+
+def _gateway_progress(name: object, status: object) -> str:
+    """The rest of a gateway's event may hold commands, paths or results."""
+    if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
+        return ""
+    return _frame("tool_progress", name=name, state="completed" if status in _ENDED else "started")
+
+
+def _frame(kind: str, **fields: object) -> str:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields}, separators=(',', ':'))}\n\n"
+
+
+log = logging.getLogger("llmclient")
+
+_READ_AHEAD = 16_384  # With so many bytes not yet taken, the reading waits.
+
+
+class Relay:
+    """Its task refers to nothing outside it, so the iterator that owns it can be collected."""
+
+    error: BaseException | None = None
+    over = False  # The task has ended, and the stream is closed.
+    _stopped = False
+    _concluded = False  # The last frame has been written.
+
+    def __init__(self, source: Source, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._source = source
+        self._frames: list[str] = []
+        self._size = 0
+        self._news, self._room, self._end = anyio.Event(), anyio.Event(), anyio.Event()
+        self._cancel = runtime.start_task(self._read, self._ended)
+
+    async def take(self, patience: float) -> str:
+        """All the frames so far, a heartbeat if none comes in time, or "" at the end."""
+        if not (self._frames or self.over):
+            self._news = anyio.Event()
+            with anyio.move_on_after(patience) as scope:
+                await self._news.wait()
+            if scope.cancelled_caught:
+                return HEARTBEAT
+        taken = "".join(self._frames)
+        self._frames.clear()
+        self._size = 0
+        self._room.set()
+        return taken
+
+    def stop(self) -> None:
+        """The task closes the stream on the loop's next turn."""
+        if not self._stopped:
+            self._stopped = True
+            self._frames.clear()
+            if not self._concluded:
+                self._cancel()
+
+    async def wait(self) -> None:
+        await self._end.wait()
+
+    async def _read(self) -> None:
+        source, frames = self._source, self._frames
+        cancelled = anyio.get_cancelled_exc_class()
+        try:
+            async for event in source:
+                if (text := frame(event, source)) and not self._stopped:
+                    frames.append(text)
+                    self._news.set()
+                    if event.type == "done":
+                        self._concluded = True
+                        return
+                    self._size += len(text)
+                    if self._size >= _READ_AHEAD:
+                        self._room = anyio.Event()
+                        await self._room.wait()
+        except cancelled:
+            await source.aclose()
+            raise
+        except GeneratorExit:  # The loop has gone.
+            raise
+        except BaseException as error:
+            self._fail(error)
+            await source.aclose()
+
+    def _fail(self, error: BaseException) -> None:
+        if self._stopped or self._concluded:
+            return
+        self._concluded, self.error = True, error
+        self._frames.append(error_frame(error))
+        if isinstance(error, LlmError):
+            # Not the error's text, in which a provider may quote the prompt.
+            log.warning("a stream to a browser ended with %s", type(error).__name__)
+
+    def _ended(self) -> None:
+        if not self._concluded:  # Ending quietly here would pass a part off as the whole.
+            self._fail(LlmError("the stream was closed or read by someone else before it ended"))
+        self.over = True
+        self._news.set()
+        self._end.set()
+
+
+def to_sse(stream: Source, *, heartbeat: float | None = 15) -> "SseStream":
+    """The body of a `text/event-stream` reply, with only what a browser may see.
+
+    Args:
+        stream: From `generate_stream` or `reply_stream`, entered or not. It is closed with the result.
+        heartbeat: Seconds of silence after which a comment is sent. None sends none.
+    """
+    if not isinstance(stream, Stream | ReplyStream):
+        raise InvalidRequestError(
+            f"to_sse takes what an async generate_stream or reply_stream returns, not {type(stream).__name__}"
+        )
+    if heartbeat is not None and not is_seconds(heartbeat):
+        raise InvalidRequestError(f"heartbeat must be a positive number of seconds, not {heartbeat!r:.60}")
+    return SseStream(stream, heartbeat or math.inf)
+
+
+class SseStream:
+    """Chunks of whole events, of which the last is `done` or `error`.
+
+    Closing, cancelling or dropping it closes the provider's connection. It is no generator, since web
+    frameworks drop an iterator without closing it.
+    """
+
+    _relay: Relay | None = None
+    _closed = False
+
+    def __init__(self, source: Source, heartbeat: float) -> None:
+        self._source = source
+        self._heartbeat = heartbeat
+
+    @property
+    def error(self) -> BaseException | None:
+        """What the `error` event stood for, if there was one."""
+        return self._relay.error if self._relay else None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._closed:
+            raise StopAsyncIteration
+        relay = self._relay = self._relay or Relay(self._source, runtime.current())
+        try:
+            taken = await relay.take(self._heartbeat)
+        except BaseException:
+            self._closed = True
+            relay.stop()
+            raise
+        if taken:
+            return taken.encode()
+        self._closed = True
+        if relay.error is not None and not isinstance(relay.error, LlmError):
+            raise relay.error  # A bug, which belongs in the server's log. The browser has had its event.
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        """Close the stream, and wait until it is closed. This is safe to repeat."""
+        self._closed = True
+        if self._relay is not None:
+            self._relay.stop()
+            await self._relay.wait()
+        await self._source.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        if (relay := self._relay) is not None and not relay.over:
+            relay.runtime.call_soon(relay.stop)
