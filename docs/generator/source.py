@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import importlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ class Definition(NamedTuple):
 
 def path(module):
     file = ROOT.joinpath(*module.split("."))
-    return next(found for found in (file / "__init__.py", file.with_suffix(".py")) if found.exists())
+    candidates = file / "__init__.pyi", file / "__init__.py", file.with_suffix(".py")
+    return next(found for found in candidates if found.exists())
 
 
 @functools.cache
@@ -57,11 +59,12 @@ def find(module, name):
             # An alias's docstring is the string that follows it.
             return Definition(module, node, ast.get_docstring(ast.Module([after], [])))
     for node in ast.walk(_tree(module)):
-        is_ours = isinstance(node, ast.ImportFrom) and node.module.startswith("llmclient")
-        if is_ours and name in [alias.name for alias in node.names]:
-            return find(node.module, name)
+        if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
+            source = f"{module}.{node.module}" if node.level else node.module  # The stub's are relative.
+            if source.startswith("llmclient"):
+                return find(source, name)
     return None
 
 
 def exports(module):
-    return ast.literal_eval(find(module, "__all__").node.value)
+    return importlib.import_module(module).__all__

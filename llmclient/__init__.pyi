@@ -1,0 +1,117 @@
+# The package's exports. Type checkers read this file, and so does `__init__.py` when it is imported.
+# In a stub, `X as X` marks a name as exported. lazy-loader needs the imports to be relative.
+# ruff: noqa: I001
+
+from .assistant.assistant import (
+    Assistant as Assistant,
+    ReplyOptions as ReplyOptions,
+    ReplyStream as ReplyStream,
+)
+from .assistant.mcp import mcp_tools as mcp_tools
+from .assistant.memory import MemoryDirectory as MemoryDirectory
+from .assistant.skills import SkillLibrary as SkillLibrary
+from .assistant.values import (
+    Denied as Denied,
+    InputRequiredEvent as InputRequiredEvent,
+    PromptSize as PromptSize,
+    Reply as Reply,
+    ReplyEvent as ReplyEvent,
+    ToolContext as ToolContext,
+    ToolError as ToolError,
+    ToolProgressEvent as ToolProgressEvent,
+)
+from .calls.bulk import Bulk as Bulk, BulkResult as BulkResult
+from .calls.health import Health as Health
+from .calls.options import Options as Options
+from .catalog import provider as provider
+from .client import LlmClient as LlmClient
+from .clouds.bedrock import Bedrock as Bedrock
+from .core.events import (
+    CustomEvent as CustomEvent,
+    DoneEvent as DoneEvent,
+    Event as Event,
+    PartialEvent as PartialEvent,
+    ReasoningEvent as ReasoningEvent,
+    RestartEvent as RestartEvent,
+    TextEvent as TextEvent,
+    ToolCallEvent as ToolCallEvent,
+)
+from .core.http import Engine as Engine, HttpReply as HttpReply, HttpRequest as HttpRequest
+from .core.messages import (
+    ChatMessage as ChatMessage,
+    Media as Media,
+    Part as Part,
+    Reasoning as Reasoning,
+    Text as Text,
+    ToolCall as ToolCall,
+    ToolResult as ToolResult,
+)
+from .core.policies import Breaker as Breaker, Budget as Budget, Limits as Limits, Timeouts as Timeouts
+from .core.prices import Price as Price
+from .core.prompt import (
+    Prompt as Prompt,
+    format_history_as_prompt as format_history_as_prompt,
+    to_messages as to_messages,
+    to_openai as to_openai,
+)
+from .core.response import (
+    Attempt as Attempt,
+    Check as Check,
+    Embeddings as Embeddings,
+    ModelInfo as ModelInfo,
+    Note as Note,
+    Preview as Preview,
+    Response as Response,
+    Usage as Usage,
+)
+from .core.storage import dump_messages as dump_messages, load_messages as load_messages
+from .core.tools import Tool as Tool, tool as tool
+from .errors import (
+    AllProvidersFailedError as AllProvidersFailedError,
+    AuthenticationError as AuthenticationError,
+    BadRequestError as BadRequestError,
+    BillingError as BillingError,
+    BudgetExceededError as BudgetExceededError,
+    ClientClosedError as ClientClosedError,
+    ConfigurationError as ConfigurationError,
+    ContextLengthError as ContextLengthError,
+    ForbiddenHostError as ForbiddenHostError,
+    InvalidRequestError as InvalidRequestError,
+    InvalidResponseError as InvalidResponseError,
+    LlmError as LlmError,
+    ModelNotFoundError as ModelNotFoundError,
+    OutputValidationError as OutputValidationError,
+    ProviderError as ProviderError,
+    ProviderTimeoutError as ProviderTimeoutError,
+    RateLimitError as RateLimitError,
+    RejectedResponseError as RejectedResponseError,
+    StreamInterruptedError as StreamInterruptedError,
+    UnavailableError as UnavailableError,
+    UnknownTenantError as UnknownTenantError,
+    UnsupportedError as UnsupportedError,
+)
+from .formats.anthropic import Anthropic as Anthropic
+from .formats.gemini import Gemini as Gemini
+from .formats.ollama import Ollama as Ollama
+from .formats.openai_chat import OpenAIChat as OpenAIChat
+from .formats.openai_responses import OpenAIResponses as OpenAIResponses
+from .providers.base import Provider as Provider
+from .providers.decoder import Decoder as Decoder
+from .providers.vendors import Vendor as Vendor
+from .sse import to_sse as to_sse
+from .state.memory import MemoryState as MemoryState
+from .state.redis import RedisState as RedisState
+from .stream import Stream as Stream
+from .sync import SyncLlmClient as SyncLlmClient, SyncStream as SyncStream
+from .targets.pool import Pool as Pool
+from .telemetry import Telemetry as Telemetry
+from .tenants.directory import TenantDirectory as TenantDirectory
+from .tenants.tenant import Tenant as Tenant
+from .translate.quirks import Quirks as Quirks
+from .translate.request import Request as Request
+from .translate.system import (
+    merge_system_messages as merge_system_messages,
+    split_system_and_conversation as split_system_and_conversation,
+)
+
+__version__: str
