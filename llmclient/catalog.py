@@ -1,5 +1,6 @@
 """From a string such as "anthropic:claude-sonnet-5-6" to an adapter."""
 
+import inspect
 from typing import Any
 
 from llmclient.core.settings import suggestion
@@ -9,7 +10,7 @@ from llmclient.formats.gemini import Gemini
 from llmclient.formats.ollama import Ollama
 from llmclient.formats.openai_chat import OpenAIChat
 from llmclient.formats.openai_responses import OpenAIResponses
-from llmclient.providers.base import Provider
+from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.vendors import VENDORS, locate
 
 ADAPTERS: dict[str, type[Provider]] = {
@@ -19,23 +20,45 @@ CLOUDS = ("bedrock", "vertex", "azure", "azure-chat", "azure-responses", "foundr
 
 
 def provider(spec: str, **overrides: Any) -> Provider:
-    """Make an adapter from "vendor:model". The overrides are the adapter's keywords."""
+    """Make an adapter from "vendor:model". The overrides are the adapter's keywords.
+
+    Returns the adapter for that vendor's format, with no request sent. Raises `ConfigurationError` for an
+    unknown vendor, a missing model or a wrong setting, and `TypeError` for a keyword that the adapter lacks.
+    """
     name, model = split(spec)
     if name == "local":
-        from llmclient.local import Local
-
-        return Local(model, **overrides)
+        return _adapter_class(name, model)(model, **overrides)
     if name in CLOUDS:
         from llmclient.clouds.catalog import cloud_provider
 
         return cloud_provider(name, model, overrides)
-    vendor = VENDORS.get(name)
-    if vendor is None:
-        raise ConfigurationError(f"unknown vendor {name!r}{suggestion(name, [*VENDORS, *CLOUDS, 'local'])}")
-    wire_format = vendor.format
+    adapter = _adapter_class(name, model)
+    vendor = VENDORS[name]
     if vendor.format_elsewhere and not locate(vendor, overrides.get("base_url"), "").at_home:
-        wire_format = vendor.format_elsewhere
-    return ADAPTERS[wire_format](model, vendor=vendor, **overrides)
+        adapter = ADAPTERS[vendor.format_elsewhere]
+    return adapter(model, vendor=vendor, **overrides)
+
+
+def adapter_keywords(spec: str) -> set[str]:
+    """The keywords that `provider` takes for this string: those of every adapter, and this one's own."""
+    parameters = inspect.signature(_adapter_class(*split(spec))).parameters.values()
+    own = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    return {*ProviderOptions.__annotations__, *own}
+
+
+def _adapter_class(name: str, model: str) -> type[Provider]:
+    """The class for a vendor's usual endpoint."""
+    if name == "local":
+        from llmclient.local import Local
+
+        return Local
+    if name in CLOUDS:
+        from llmclient.clouds.catalog import cloud_adapter
+
+        return cloud_adapter(name, model)
+    if name not in VENDORS:
+        raise ConfigurationError(f"unknown vendor {name!r}{suggestion(name, [*VENDORS, *CLOUDS, 'local'])}")
+    return ADAPTERS[VENDORS[name].format]
 
 
 def split(spec: str) -> tuple[str, str]:
@@ -60,9 +83,10 @@ def other_format(spec: str, own: Provider) -> type[Provider] | None:
     """The class that a string asks for, if `own` has another format. Plain "openai:" asks for none."""
     name, model = split(spec)
     if name in CLOUDS:
-        from llmclient.clouds.catalog import asked_adapter
+        from llmclient.clouds.catalog import cloud_adapter
 
-        asked = asked_adapter(name, model)
+        # Plain "azure:" asks for no format, because its endpoint decides.
+        asked = None if name == "azure" else cloud_adapter(name, model)
     else:
         asked = ADAPTERS[name] if name in ("openai-chat", "openai-responses") else None
     return asked if asked is not None and asked.format != own.format else None

@@ -1,15 +1,18 @@
 """Reading users' text files from under a root that must not be left. All of this blocks."""
 
+import contextlib
 import os
 import re
 import stat
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from llmclient.errors import ConfigurationError
 
 MAX_FILE = 1024 * 1024
 # In case a link or a pipe takes a file's place after it was checked. Windows has neither flag.
-_AS_CHECKED = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+_NO_LINK_OR_WAIT = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 # For the ids of tenants and skills, which are folders' names.
@@ -41,31 +44,60 @@ def subfolder(root: Path, name: str) -> Path | None:
 
 
 def read_text(folder: Path, name: str) -> str | None:
-    """A file's text, with plain line ends and no space around it, or None if there is no such file."""
+    """The stripped text of a file inside `folder`, or None if there is no such file.
+
+    Raises `ConfigurationError` if it is not a regular file inside that folder, or `read_limited` refuses it.
+    """
     path = folder / name
     is_link = False
     try:
-        # Not `os.path.lexists`, to which a folder that may not be read has no files.
+        # `os.path.lexists` would report a file in an unreadable folder as missing.
         is_link = stat.S_ISLNK(os.lstat(path).st_mode)
         real = Path(os.path.realpath(path))
         if not real.is_relative_to(folder):
             raise ConfigurationError(f"{path} is a link out of its folder")
         if not stat.S_ISREG(os.stat(real).st_mode):
             raise ConfigurationError(f"{path} is not a file")
-        with open(
-            real, encoding="utf-8-sig", opener=lambda at, flags: os.open(at, flags | _AS_CHECKED)
-        ) as file:
-            text = file.read(MAX_FILE + 1)
+        return read_limited(real, str(path), _NO_LINK_OR_WAIT).strip()
     except FileNotFoundError:
         if not is_link:
             return None
         problem = "is not a file"
-    except UnicodeDecodeError:
-        problem = "is not UTF-8 text: save it as UTF-8"
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
-    else:
-        if len(text) <= MAX_FILE and "\0" not in text:
-            return text.strip()
-        problem = "is over 1 MB" if len(text) > MAX_FILE else "is not UTF-8 text: save it as UTF-8"
-    raise ConfigurationError(f"{path} {problem}")  # Out here: a decoding error holds the file's bytes.
+    raise ConfigurationError(f"{path} {problem}")
+
+
+def read_limited(path: str | Path, shown_as: str, flags: int = 0) -> str:
+    """A file's text, with no byte-order mark and with plain line ends. `flags` are added to `os.open`'s.
+
+    Raises `ConfigurationError` if the file is over 1 MB or is not UTF-8 text, and `OSError` as `open` does.
+    """
+    # The decoding error is dropped, and not chained, because it holds the file's bytes.
+    with (
+        contextlib.suppress(UnicodeDecodeError),
+        open(path, encoding="utf-8-sig", opener=lambda at, usual: os.open(at, usual | flags)) as file,
+    ):
+        text = file.read(MAX_FILE + 1)
+        if len(text) > MAX_FILE:
+            raise ConfigurationError(f"{shown_as} is over 1 MB")
+        if "\0" not in text:
+            return text
+    raise ConfigurationError(f"{shown_as} is not UTF-8 text: save it as UTF-8")
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary file, which replaces `path` in one step if the block ends without an error.
+
+    Flush or close what you write before the block ends.
+    """
+    descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent)
+    temporary = Path(name)
+    try:
+        with open(descriptor, "wb") as file:
+            yield temporary
+            os.fsync(file)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)

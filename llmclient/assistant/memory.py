@@ -6,7 +6,6 @@ Each note is a UTF-8 file of its own, written whole and then renamed into place,
 import contextlib
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ from llmclient.core.prompt import tagged
 from llmclient.core.response import Note
 from llmclient.core.tools import tool
 from llmclient.errors import ConfigurationError, InvalidRequestError
-from llmclient.files import read_text, subfolder
+from llmclient.files import atomic_write, read_text, subfolder
 from llmclient.tenants.tenant import check_id
 
 _FOLDER = "memories"
@@ -147,17 +146,10 @@ class MemoryDirectory:
         path = folder / f"{codec.digest(text)[:10]}.md"
         if len(_files(folder)) >= self._max_notes and not path.exists():
             raise InvalidRequestError(f"the memory is full at {self._max_notes} notes: remove one first")
-        handle, draft = tempfile.mkstemp(dir=folder, prefix=".", suffix=".tmp")
-        try:
-            with open(handle, "w", encoding="utf-8") as file:
-                file.write(text + "\n")
-                file.flush()
-                os.fsync(handle)
+        with atomic_write(path) as temporary:
+            temporary.write_text(text + "\n", encoding="utf-8")
             now = time.time_ns()  # The file system's own clock is too coarse to order quick writes.
-            os.utime(draft, ns=(now, now))
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+            os.utime(temporary, ns=(now, now))
         return path.stem
 
     def _remove(self, tenant_id: str, id_or_text: str) -> bool:

@@ -19,6 +19,7 @@ from llmclient import codec, runtime
 from llmclient.assistant.values import Decision, Denied, ToolContext, ToolError, ToolProgressEvent
 from llmclient.core.messages import ChatMessage, Text, ToolCall, ToolResult
 from llmclient.core.output import Mismatch, Output, read_output
+from llmclient.core.schemas import follow
 from llmclient.core.settings import suggestion
 from llmclient.core.tools import Tool
 from llmclient.errors import InvalidRequestError
@@ -128,7 +129,7 @@ def bind(tool: Tool, call: ToolCall, context: ToolContext[Any]) -> Callable[[], 
             args, keywords = [], _by_schema(tool, call.arguments)
     except Mismatch as mismatch:
         lines = [
-            f"- {line}{_hint(tool.parameters, path)}"
+            f"- {line}{_hint(dict(tool.parameters), path)}"
             for line, (path, _) in zip(mismatch.lines, mismatch.problems, strict=True)
         ]
         raise ToolError("\n".join(["The arguments are not valid:", *lines])) from None
@@ -165,7 +166,7 @@ def _by_schema(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
     return codec.OBJECT.decode(codec.encode(defaults)) | checked
 
 
-def _hint(schema: Mapping[str, Any], path: tuple[str | int, ...]) -> str:
+def _hint(schema: dict[str, Any], path: tuple[str | int, ...]) -> str:
     """The description of the innermost field on the path that has one."""
     node: Any = schema
     hint = ""
@@ -180,10 +181,14 @@ def _hint(schema: Mapping[str, Any], path: tuple[str | int, ...]) -> str:
     return f" ({hint})" if hint else ""
 
 
-def _alternatives(schema: Mapping[str, Any], node: Mapping[str, Any]) -> list[Any]:
-    definitions = schema.get("$defs", {})
-    options = [option for option in (node, *node.get("anyOf", ())) if isinstance(option, Mapping)]
-    return [definitions.get(option.get("$ref", "").removeprefix("#/$defs/"), option) for option in options]
+def _alternatives(schema: dict[str, Any], node: Mapping[str, Any]) -> list[Any]:
+    """A schema and each member of its `anyOf`, with references followed."""
+    members = [member for member in (node, *node.get("anyOf", ())) if isinstance(member, Mapping)]
+    targets = [follow(schema, member.get("$ref", "")) for member in members]
+    return [
+        target if isinstance(target, dict) else member
+        for member, target in zip(members, targets, strict=True)
+    ]
 
 
 log = logging.getLogger("llmclient")

@@ -2,26 +2,52 @@
 
 from collections.abc import Iterable
 from decimal import Decimal
-
-from tqdm import tqdm
+from typing import TYPE_CHECKING, Any
 
 from llmclient.core.response import Attempt
 
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+
+class Spend:
+    """The running cost of many calls. As text, it says "at least" if some attempt had no known price."""
+
+    def __init__(self) -> None:
+        self.dollars = Decimal(0)
+        self.has_unpriced = False
+
+    def add(self, attempts: Iterable[Attempt]) -> None:
+        for attempt in attempts:
+            if (cost := attempt.cost) is None:
+                self.has_unpriced = True
+            else:
+                self.dollars += cost
+
+    def __str__(self) -> str:
+        if self.has_unpriced and not self.dollars:
+            return "cost unknown"
+        return f"{'at least ' if self.has_unpriced else ''}${self.dollars:.4f}"
+
+
+def open_bar(total: int | None, **options: Any) -> "tqdm[Any]":
+    """A bar that counts prompts. The options are tqdm's."""
+    from tqdm import tqdm
+
+    return tqdm(total=total, unit=" prompts", miniters=1, **options)
+
 
 class Progress:
+    """The bar that `generate_many(progress=True)` shows."""
+
     def __init__(self, total: int | None) -> None:
         self._failed = 0
-        self._spent = Decimal(0)
-        self._unpriced = False
-        self._bar = tqdm(total=total, unit=" prompts", postfix=self._summary(), miniters=1)
+        self._spend = Spend()
+        self._bar = open_bar(total, postfix=self._summary())
 
     def add(self, attempts: Iterable[Attempt], failed: bool) -> None:
         self._failed += failed
-        for attempt in attempts:
-            if (cost := attempt.cost) is None:
-                self._unpriced = True
-            else:
-                self._spent += cost
+        self._spend.add(attempts)
         self._bar.set_postfix_str(self._summary(), refresh=False)
         self._bar.update()
 
@@ -29,6 +55,4 @@ class Progress:
         self._bar.close()
 
     def _summary(self) -> str:
-        if self._unpriced and not self._spent:
-            return f"{self._failed} failed, cost unknown"
-        return f"{self._failed} failed, {'at least ' if self._unpriced else ''}${self._spent:.4f}"
+        return f"{self._failed} failed, {self._spend}"

@@ -6,7 +6,6 @@ of the prompt, so a later run can skip what was answered and notice an input tha
 
 import asyncio
 import contextlib
-import difflib
 import hashlib
 import io
 import itertools
@@ -17,9 +16,9 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
-from decimal import Decimal
-from typing import Annotated, Any, BinaryIO, NamedTuple
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Annotated, Any, BinaryIO, NamedTuple
 
 import typer
 
@@ -35,8 +34,15 @@ from llmclient import (
     Response,
     to_messages,
 )
+from llmclient.calls.progress import Spend, open_bar
 from llmclient.cli import options, terminal
 from llmclient.cli.terminal import error_record, response_record
+from llmclient.core.settings import nearest
+from llmclient.extras import needs_extra
+from llmclient.files import atomic_write
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _KEYS = ("id", "prompt", "messages", "system")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -65,9 +71,9 @@ class Row(NamedTuple):
             # Copying these to the result, as other keys are, would pass for obeying them.
             if key == "model" or key in Options.__annotations__:
                 raise InvalidRequestError(f"{key!r} cannot be set for one line: set it for the whole batch")
-            for near in difflib.get_close_matches(key.strip().lower(), _KEYS[1:], n=1, cutoff=0.8):
-                if near not in fields:
-                    raise InvalidRequestError(f"unknown key {key!r}; did you mean {near!r}?")
+            near = nearest(key.strip().lower(), _KEYS[1:], cutoff=0.8)
+            if near is not None and near not in fields:
+                raise InvalidRequestError(f"unknown key {key!r}; did you mean {near!r}?")
         given = [fields[key] for key in ("prompt", "messages") if fields.get(key) is not None]
         if len(given) != 1:
             raise InvalidRequestError('a line needs either "prompt" or "messages"')
@@ -172,7 +178,7 @@ class ResultFile(Results):
         import sqlite3  # Imported here so that the other commands start sooner.
 
         self._path, self._stack = path, stack
-        self._file = self._hold(open(path, "a+b"))  # noqa: SIM115
+        self._file = self._open_locked(path, "a+b")
         # With no name it is a temporary file, so memory does not grow with the job.
         self._index = stack.enter_context(contextlib.closing(sqlite3.connect("")))
         self._index.execute("CREATE TABLE answered (line INTEGER PRIMARY KEY, fingerprint TEXT)")
@@ -197,36 +203,29 @@ class ResultFile(Results):
         """Drop the failures, which are about to be tried again, and a line that a kill cut short."""
         if self._is_tidy:
             return
-        real = os.path.realpath(self._path)
-        descriptor, name = tempfile.mkstemp(".tmp", f".{os.path.basename(real)}.", os.path.dirname(real))
-        try:
-            tidy = self._hold(open(descriptor, "wb"))  # noqa: SIM115
+        real = Path(os.path.realpath(self._path))
+        with atomic_write(real) as temporary:
+            # The new file is locked before it takes the old one's name, so no other run can get in between.
+            cleaned = self._open_locked(temporary, "wb")
             for text, record in self._read():
                 if record is not None and record["error"] is None:
-                    tidy.write(text.rstrip() + b"\n")
-            tidy.flush()
-            os.fsync(descriptor)
-            shutil.copymode(real, name)
-            os.replace(name, real)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(name)
-        self._file = tidy
+                    cleaned.write(text.rstrip() + b"\n")
+            cleaned.flush()
+            shutil.copymode(real, temporary)
+        self._file = cleaned
 
     def add(self, record: dict[str, Any]) -> None:
         self._file.write(terminal.json_line(record).encode())
         self._file.flush()
 
-    def _hold(self, file: BinaryIO) -> BinaryIO:
-        """Two runs on one file would answer every line twice. The lock ends with the process."""
-        self._stack.enter_context(file)
-        if sys.platform != "win32":
-            import fcntl
+    def _open_locked(self, path: str | Path, mode: str) -> IO[bytes]:
+        """Open a file and lock it until it is closed, since two runs would answer every line twice."""
+        with needs_extra("cli", "The command"):
+            from filelock import lock_descriptor
 
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InvalidRequestError(f"another batch is writing {self._path}") from None
+        file = self._stack.enter_context(open(path, mode))  # noqa: SIM115
+        if not lock_descriptor(file.fileno(), blocking=False):
+            raise InvalidRequestError(f"another batch is writing {self._path}")
         return file
 
     def _read(self) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
@@ -278,9 +277,8 @@ class Tally:
         self.answered = self.failed = 0
         self.incomplete = 0  # Answers that were cut at the token limit, or refused.
         self._first_failure: tuple[int, str] | None = None
-        self._spent = Decimal(0)
-        self._unpriced = False
-        self._advance: Callable[[], None] = lambda: None
+        self._spend = Spend()
+        self._bar: tqdm[Any] | None = None
 
     def add(self, line: int, attempts: tuple[Attempt, ...], error: Exception | None) -> None:
         if error is None:
@@ -289,10 +287,10 @@ class Tally:
             self.failed += 1
             failure = (line, terminal.one_line(error))
             self._first_failure = min(self._first_failure or failure, failure)
-        for cost in [attempt.cost for attempt in attempts]:
-            self._spent += cost or 0
-            self._unpriced |= cost is None
-        self._advance()
+        self._spend.add(attempts)
+        if self._bar is not None:
+            self._bar.set_postfix_str(self._details().removeprefix(", "), refresh=False)
+            self._bar.update()
 
     def counts(self) -> str:
         earlier = f" ({self.earlier:,} by an earlier run)" if self.earlier else ""
@@ -306,25 +304,15 @@ class Tally:
 
     def _details(self) -> str:
         failed = f", {self.failed:,} failed" if self.failed else ""
-        spent = f", {'at least ' if self._unpriced else ''}${self._spent:.4f}" if self._spent else ""
+        spent = f", {self._spend}" if self._spend.dollars else ""
         incomplete = f", {self.incomplete:,} cut short or refused" if self.incomplete else ""
         return incomplete + failed + spent
 
     @contextlib.contextmanager
     def bar(self) -> Iterator[None]:
-        from rich import progress
-
-        with progress.Progress(
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(),
-            progress.TextColumn("{task.description}", markup=False),
-            console=terminal.console(sys.stderr),
-            transient=True,
-            redirect_stdout=False,
-        ) as bar:
-            task = bar.add_task("", total=self.total, completed=self.earlier)
-            self._advance = lambda: bar.update(task, advance=1, description=self._details()[2:])
+        """Show a bar for as long as the block lasts."""
+        # With no minimum interval, the last result before a long wait is drawn too.
+        with open_bar(self.total, initial=self.earlier, leave=False, mininterval=0) as self._bar:
             yield
 
 

@@ -69,10 +69,10 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]], numbers: Co
     colours = {"ok": "green", "failed": "red"}
     for row in cells:
         grid.add_row(*[Text(row[index], colours.get(row[index], "")) for index in shown])
-    console(sys.stdout).print(grid)
+    _console(sys.stdout).print(grid)
 
 
-def console(stream: TextIO) -> "Console":
+def _console(stream: TextIO) -> "Console":
     from rich.console import Console
 
     return Console(file=stream, markup=False, emoji=False, highlight=False)
@@ -80,7 +80,7 @@ def console(stream: TextIO) -> "Console":
 
 def _print(stream: TextIO, text: str, style: str) -> None:
     if style and stream.isatty():
-        console(stream).print(text, style=style, end="", soft_wrap=True)
+        _console(stream).print(text, style=style, end="", soft_wrap=True)
     else:
         stream.write(text)
         stream.flush()

@@ -4,13 +4,12 @@ import re
 from typing import Any
 
 from llmclient.clouds.azure import AzureChat, AzureResponses, Foundry
-from llmclient.clouds.base import Cloud
 from llmclient.clouds.bedrock import Bedrock
 from llmclient.clouds.vertex import VertexClaude, VertexGemini
 from llmclient.providers.base import Provider
 from llmclient.providers.vendors import Vendor
 
-_ADAPTERS: dict[str, Any] = {
+_ADAPTERS: dict[str, type[Provider]] = {
     "bedrock": Bedrock,
     "vertex": VertexGemini,
     "azure": AzureResponses,
@@ -21,23 +20,21 @@ _ADAPTERS: dict[str, Any] = {
 
 
 def cloud_vendor(name: str) -> Vendor:
-    vendor: Vendor = _ADAPTERS[name].vendor
-    return vendor
+    return _ADAPTERS[name].vendor
 
 
-def asked_adapter(name: str, model: str) -> type[Provider] | None:
-    """The class that the name and the model decide on. For "azure", the endpoint decides."""
+def cloud_adapter(name: str, model: str) -> type[Provider]:
+    """The class for a cloud and a model. On Vertex, Claude has a different format from Gemini."""
     if name == "vertex" and re.search(r"(^|/)claude", model.strip().lower()):
         return VertexClaude
-    return None if name == "azure" else _ADAPTERS[name]
+    return _ADAPTERS[name]
 
 
-def cloud_provider(name: str, model: str, overrides: dict[str, Any]) -> Cloud:
-    def make(adapter: Any) -> Any:
-        return adapter(model, vendor=adapter.vendor, **overrides)
-
-    made: Cloud = make(asked_adapter(name, model) or _ADAPTERS[name])
-    # As for "openai:", another host may lack Responses. So do the older API versions.
+def cloud_provider(name: str, model: str, overrides: dict[str, Any]) -> Provider:
+    """Make the adapter for a cloud and a model. The overrides are the adapter's keywords."""
+    adapter = cloud_adapter(name, model)
+    made = adapter(model, vendor=adapter.vendor, **overrides)
+    # Azure's older API versions lack the Responses API, and so may a host that is not Azure's own.
     if name == "azure" and isinstance(made, AzureResponses) and (made.is_dated or not made.endpoint.at_home):
-        made = make(AzureChat)
+        return AzureChat(model, vendor=AzureChat.vendor, **overrides)
     return made

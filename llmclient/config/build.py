@@ -5,12 +5,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llmclient.catalog import provider, vendor_of
+from llmclient.catalog import adapter_keywords, provider, vendor_of
 from llmclient.config import schema
 from llmclient.config.errors import Mistake, Place, at, first_mistake
 from llmclient.config.schema import read_variable
-from llmclient.core.policies import Breaker, Limits, Timeouts
-from llmclient.core.prices import Price
+from llmclient.core.policies import Breaker, Limits
 from llmclient.core.secrets import Secret
 from llmclient.errors import ConfigurationError
 from llmclient.providers.base import Provider
@@ -18,15 +17,6 @@ from llmclient.state.memory import MemoryState
 from llmclient.targets.chains import chain_names, inherit, replace_strings
 from llmclient.targets.pool import Pool
 from llmclient.transport.guard import Guard
-
-_MAKERS: dict[type, Callable[..., Any]] = {
-    schema.TimeoutTable: Timeouts,
-    schema.BreakerTable: Breaker,
-    schema.LimitsTable: Limits,
-    schema.PriceTable: Price,
-    schema.SettingsTable: dict,
-    schema.DefaultsTable: dict,
-}
 
 
 def keywords(
@@ -70,8 +60,9 @@ def _build(config: schema.Config, overrides: Mapping[str, Any]) -> dict[str, Any
 
 
 def _value(value: Any) -> Any:
-    if make := _MAKERS.get(type(value)):
-        return make(**{key: _value(item) for key, item in value.given().items()})
+    """The struct or dict that a table stands for. Any other value is returned as it is."""
+    if isinstance(value, schema.Table) and value.builds is not None:
+        return value.builds(**{key: _value(item) for key, item in value.given().items()})
     return value
 
 
@@ -97,13 +88,11 @@ def _provider(table: schema.ProviderTable, limits: Limits | None) -> Provider:
     for header, variable in options.pop("headers_env", {}).items():
         options.setdefault("headers", {})[header] = Secret(read_variable(variable, "headers_env", header))
     spec = options.pop("model")
-    try:
-        return provider(spec, **options)
-    except TypeError as error:  # Only the adapter knows which keywords it takes.
-        for key in options:
-            if repr(key) in str(error):
-                raise Mistake(f"{spec.partition(':')[0]} does not take this key", key) from None
-        raise
+    accepted = adapter_keywords(spec)
+    for key in options:
+        if key not in accepted:
+            raise Mistake(f"{spec.partition(':')[0]} does not take this key", key)
+    return provider(spec, **options)
 
 
 def _in_place_of(config: schema.Config, overrides: Mapping[str, Any], limits: Limits | None) -> Any:

@@ -1,10 +1,9 @@
 """Errors in a configuration, each with the path of the key that is wrong."""
 
 import contextlib
-import difflib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from pydantic import ValidationError
@@ -52,10 +51,6 @@ def first_mistake(error: ValidationError) -> Mistake:
     if isinstance(cause := first.get("ctx", {}).get("error"), ValueError):
         return Mistake(str(cause), *place, *getattr(cause, "place", ()))
     return Mistake(_WORDING.get(first["type"]) or first["msg"].replace("Input should", "must"), *place)
-
-
-def nearest(name: str, known: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name, list(known), n=1)), None)
 
 
 def spell(place: Place) -> str:

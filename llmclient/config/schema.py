@@ -8,9 +8,10 @@ import os
 import re
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 from urllib.parse import urlsplit
 
+import msgspec
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -26,12 +27,12 @@ from pydantic import (
 )
 
 from llmclient.calls.options import OPTIONS, Options
-from llmclient.config import schema as secrets
-from llmclient.config.errors import Mistake, at, nearest
+from llmclient.config.errors import Mistake, at
 from llmclient.core.messages import Cache
-from llmclient.core.policies import Timeouts
+from llmclient.core.policies import Breaker, Limits, Timeouts
+from llmclient.core.prices import Amount, Price
 from llmclient.core.secrets import secrets_in
-from llmclient.core.settings import Settings
+from llmclient.core.settings import Settings, suggestion
 from llmclient.errors import ConfigurationError
 from llmclient.targets.pool import Pool
 from llmclient.translate.quirks import DEFAULTS as QUIRKS
@@ -156,16 +157,19 @@ Dollars = Annotated[Decimal, Field(ge=0), _NUMBER]
 
 
 class Table(BaseModel):
+    """One table of a configuration. It refuses unknown keys, and suggests what was meant."""
+
     model_config = ConfigDict(defer_build=True, hide_input_in_errors=True)
+    builds: ClassVar[type | None] = None  # The type that takes this table's keys as keywords, if one does.
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key == "api_key":
-                raise secrets.literal("a provider's api_key_env", key)
+                raise literal("a provider's api_key_env", key)
             if key not in cls.model_fields:
-                raise Mistake(f"unknown key; {_advice(key, cls)}", key)
+                raise Mistake(f"unknown key{_advice(key, cls)}", key)
         return given
 
     def given(self) -> dict[str, Any]:
@@ -177,33 +181,34 @@ class Table(BaseModel):
             raise Mistake(f"give {key} or {key}_env, not both", key)
 
 
-class TimeoutTable(Table):
-    connect: Seconds | None = None
-    first_content: Seconds | None = None
-    idle: Seconds | None = None
-    attempt: Seconds | None = None
+# How a configuration writes each type of a struct's field.
+_FIELD_WRITTEN_AS: dict[object, object] = {
+    int: Count,
+    int | None: Count,
+    float: Finite,
+    float | None: Seconds,  # An optional timeout may be `inf`.
+    Amount: Dollars,
+    Amount | None: Dollars,
+}
 
 
+def _struct_table(struct: type[msgspec.Struct]) -> type[Table]:
+    """A table with a key for each field of a struct, such as `Limits`."""
+    fields: dict[str, Any] = {}
+    for field in msgspec.structs.fields(struct):
+        is_choice = get_origin(field.type) is Literal
+        written: Any = Annotated[field.type, _WORD] if is_choice else _FIELD_WRITTEN_AS[field.type]
+        fields[field.name] = (written, ...) if field.required else (written | None, None)
+    table = create_model(struct.__name__, __base__=Table, **fields)
+    table.builds = struct
+    return table
+
+
+TimeoutTable: Any = _struct_table(Timeouts)
+BreakerTable: Any = _struct_table(Breaker)
+LimitsTable: Any = _struct_table(Limits)
+PriceTable: Any = _struct_table(Price)
 Timeout = Annotated[Annotated[Seconds, _PLAIN] | Annotated[TimeoutTable, _TABLE], _BY_SHAPE]
-
-
-class BreakerTable(Table):
-    failures: Count | None = None
-    rest: Finite | None = None
-
-
-class LimitsTable(Table):
-    concurrency: Count | None = None
-    requests_per_minute: Count | None = None
-    tokens_per_minute: Count | None = None
-    when_full: Annotated[Literal["wait", "next"], _WORD] | None = None
-
-
-class PriceTable(Table):
-    input: Dollars
-    output: Dollars | None = None
-    cache_read: Dollars | None = None
-    cache_write: Dollars | None = None
 
 
 class StateTable(Table):
@@ -216,7 +221,7 @@ class StateTable(Table):
     @field_validator("url")
     @classmethod
     def _no_password_in_a_file(cls, url: str, info: ValidationInfo) -> str:
-        return secrets.check_url(url, "url_env") if info.context == "file" else url
+        return check_url(url, "url_env") if info.context == "file" else url
 
     @model_validator(mode="after")
     def _one_url(self) -> Self:
@@ -238,7 +243,7 @@ _State = Annotated[
 
 
 # How a configuration writes each type of option. Any other type, such as a function, is for code only.
-_WRITTEN_AS: dict[object, object] = {
+_OPTION_WRITTEN_AS: dict[object, object] = {
     str | None: str,
     int | None: Whole,
     float | None: Number,
@@ -252,6 +257,8 @@ _WRITTEN_AS: dict[object, object] = {
 
 
 class _OptionsTable(Table):
+    builds = dict
+
     @field_validator("*")
     @classmethod
     def _in_range(cls, value: Any, info: ValidationInfo) -> Any:
@@ -260,31 +267,31 @@ class _OptionsTable(Table):
         return value
 
 
-def _table_of(options: type) -> Any:
+def _options_table(options: type) -> Any:
     """A table with a key for each of these options that a configuration can hold."""
     fields: dict[str, Any] = {}
     for name, kind in get_type_hints(options).items():
         is_choice = get_origin(get_args(kind)[0]) is Literal
-        written: Any = _WRITTEN_AS.get(kind, Annotated[str, _WORD] if is_choice else None)
+        written: Any = _OPTION_WRITTEN_AS.get(kind, Annotated[str, _WORD] if is_choice else None)
         if written is not None and not OPTIONS[name].per_call:
             fields[name] = (written | None, None)
     return create_model(options.__name__, __base__=_OptionsTable, **fields)
 
 
-SettingsTable = _table_of(Settings)  # A provider's `defaults`.
-DefaultsTable = _table_of(Options)  # The client's.
+SettingsTable: Any = _options_table(Settings)  # A provider's `defaults`.
+DefaultsTable: Any = _options_table(Options)  # The client's.
 
 
 class ProviderTable(Table):
     model: Annotated[str, AfterValidator(check_spec)]
     name: str | None = None
     api_key_env: str | None = None
-    base_url: Annotated[str, AfterValidator(lambda url: secrets.check_url(url, "base_url_env"))] | None = None
+    base_url: Annotated[str, AfterValidator(lambda url: check_url(url, "base_url_env"))] | None = None
     base_url_env: str | None = None
-    headers: Annotated[dict[str, str], AfterValidator(secrets.check_headers)] | None = None
+    headers: Annotated[dict[str, str], AfterValidator(check_headers)] | None = None
     headers_env: dict[str, str] | None = None
-    extra_body: Annotated[dict[str, Any], AfterValidator(secrets.check_body)] | None = None
-    defaults: SettingsTable | None = None  # type: ignore[valid-type]
+    extra_body: Annotated[dict[str, Any], AfterValidator(check_body)] | None = None
+    defaults: SettingsTable | None = None
     late_system: Annotated[Literal["user", "native", "hoist"], _WORD] | None = None
     limits: LimitsTable | None = None
     quirks: dict[str, Any] | None = None
@@ -303,7 +310,7 @@ class ProviderTable(Table):
         self._not_both("base_url")
         for name in self.quirks or ():
             if name not in QUIRKS:
-                raise Mistake(f"unknown key; {_choices(name, list(QUIRKS))}", "quirks", name)
+                raise Mistake(f"unknown key{suggestion(name, list(QUIRKS))}", "quirks", name)
         return self
 
 
@@ -334,7 +341,7 @@ class Config(Table):
     timeout: Timeout | None = None
     retries: Annotated[int, Field(ge=0), _NUMBER] | None = None
     breaker: Annotated[Annotated[bool, _PLAIN] | Annotated[BreakerTable, _TABLE], _BY_SHAPE] | None = None
-    defaults: DefaultsTable | None = None  # type: ignore[valid-type]
+    defaults: DefaultsTable | None = None
     prices: dict[str, _Price] | None = None
     engine: Annotated[Literal["aiohttp", "httpx"], _WORD] | None = None
     max_connections: Count | None = None
@@ -353,18 +360,12 @@ SECTIONS: dict[str, type[Table]] = {
 
 
 def _advice(key: str, table: type[Table]) -> str:
-    """A right key in the wrong table is as common as a misspelt one."""
-    if key in Config.model_fields:  # In TOML, a key below a heading is that table's.
-        where = "above the first table"
-        return f"it belongs {where}, or in defaults" if key == "timeout" else f"it belongs {where}"
+    """The end of the error for an unknown key, which may be misspelt or in the wrong table."""
+    if key in Config.model_fields:  # In TOML, every key below a heading belongs to that heading's table.
+        return "; it belongs above the first table" + (", or in defaults" if key == "timeout" else "")
     for name, section in SECTIONS.items():
         if key in section.model_fields and name in table.model_fields:
-            return f"did you mean '{name}.{key}'?"
+            return f"; did you mean '{name}.{key}'?"
     if key in ProviderTable.model_fields:
-        return "it belongs in a provider's table"
-    return _choices(key, [*table.model_fields, *(["pool"] if table is ProviderTable else [])])
-
-
-def _choices(key: str, known: list[str]) -> str:
-    near = nearest(key.lower(), known)
-    return f"did you mean {near!r}?" if near else f"use one of: {', '.join(known)}"
+        return "; it belongs in a provider's table"
+    return suggestion(key, [*table.model_fields, *(["pool"] if table is ProviderTable else [])])

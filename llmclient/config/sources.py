@@ -8,10 +8,11 @@ import tomllib
 from typing import Any
 
 from llmclient.config.build import keywords
-from llmclient.config.errors import Place, nearest, spell
+from llmclient.config.errors import Place, spell
 from llmclient.config.schema import SECTIONS, Config, trimmed
+from llmclient.core.settings import nearest
 from llmclient.errors import ConfigurationError
-from llmclient.files import MAX_FILE
+from llmclient.files import read_limited
 
 
 def read_file(path: str | os.PathLike[str], /, **overrides: Any) -> dict[str, Any]:
@@ -22,18 +23,15 @@ def read_file(path: str | os.PathLike[str], /, **overrides: Any) -> dict[str, An
 
 def _load_toml(path: str) -> dict[str, Any]:
     try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE + 1)
-        if len(text) <= MAX_FILE and "\0" not in text:
-            return tomllib.loads(text)
-        problem = "is over 1 MB" if len(text) > MAX_FILE else "is not UTF-8 text: save it as UTF-8"
+        return tomllib.loads(read_limited(os.path.expanduser(path), path))
+    except ConfigurationError:
+        raise
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
-    except UnicodeDecodeError:
-        problem = "is not UTF-8 text: save it as UTF-8"
     except (ValueError, RecursionError) as error:
         problem = f"is not valid TOML: {error}"
-    raise ConfigurationError(f"{path} {problem}")  # Out here: a decoding error holds the file's bytes.
+    # This is raised outside the handler because the parser's error can hold the file's text.
+    raise ConfigurationError(f"{path} {problem}")
 
 
 _PREFIX = "LLMCLIENT_"

@@ -5,7 +5,7 @@ key in a configuration, whether it goes on the wire, its telemetry attribute and
 that takes it names its field in the `fields` quirk. Every other format leaves it out, with a note.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args, get_type_hints
 
 from llmclient import codec
@@ -181,12 +181,17 @@ def read_options(options: Mapping[str, Any], known: Mapping[str, Option]) -> dic
     return clean
 
 
-def suggestion(name: object, known: Sequence[str]) -> str:
-    """The end of an error message: the nearest known name, or all of them."""
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that is most like this one, or None if none is at least `cutoff` alike."""
     import difflib
 
-    near = difflib.get_close_matches(str(name).lower(), known, n=1)
-    return f"; did you mean {near[0]!r}?" if near else f"; use one of: {', '.join(known)}"
+    return next(iter(difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)), None)
+
+
+def suggestion(name: object, known: Sequence[str]) -> str:
+    """The end of an error message: the nearest known name, or all of them."""
+    near = nearest(str(name).lower(), known)
+    return f"; did you mean {near!r}?" if near else f"; use one of: {', '.join(known)}"
 
 
 def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
