@@ -62,7 +62,7 @@ def _adapter_class(name: str, model: str) -> type[Provider]:
 
 
 def split(spec: str) -> tuple[str, str]:
-    """The vendor as the string names it, and the model."""
+    """Split "vendor:model" into the vendor, in lower case, and the model."""
     name, _, model = (part.strip() for part in spec.partition(":"))
     if not model:
         raise ConfigurationError(f"{spec!r} is not 'vendor:model', as in 'ollama:qwen3:4b'")
@@ -70,7 +70,7 @@ def split(spec: str) -> tuple[str, str]:
 
 
 def vendor_of(spec: str) -> str | None:
-    """The name in the row of a string's vendor, which all its aliases share. None if there is no row."""
+    """The name that all aliases of a string's vendor share, or None if the vendor is unknown."""
     name = split(spec)[0]
     if name in CLOUDS:
         from llmclient.clouds.catalog import cloud_vendor
@@ -80,7 +80,10 @@ def vendor_of(spec: str) -> str | None:
 
 
 def other_format(spec: str, own: Provider) -> type[Provider] | None:
-    """The class that a string asks for, if `own` has another format. Plain "openai:" asks for none."""
+    """The adapter class that a string asks for, if its format differs from that of `own`.
+
+    Plain "openai:" asks for no particular format.
+    """
     name, model = split(spec)
     if name in CLOUDS:
         from llmclient.clouds.catalog import cloud_adapter
@@ -93,18 +96,18 @@ def other_format(spec: str, own: Provider) -> type[Provider] | None:
 
 
 def in_format(spec: str, own: Provider) -> Provider:
-    """`own`, or an adapter with its setup in the other format that the string asks for."""
+    """Return `own`, or a copy of its setup in the other format that the string asks for."""
     adapter = other_format(spec, own)
     if adapter is None:
         return own
     keywords, is_cloud = own.keywords(), split(spec)[0] in CLOUDS
     if not is_cloud and own.vendor not in VENDORS.values():
-        keywords["vendor"] = own.vendor  # The user's own row says where the endpoint and its key are.
+        keywords["vendor"] = own.vendor  # The user's own `Vendor` says where the endpoint and its key are.
     elif keywords["vendor"] is not None:
         keywords["vendor"] = adapter.vendor
     made = adapter(own.model, **keywords)
     made.engine = own.engine
-    if not is_cloud:  # A cloud's adapter has made its own, from the same credentials.
+    if not is_cloud:  # A cloud's adapter has already made its authorizer, from the same credentials.
         made.authorizer = own.authorizer
     return made
 

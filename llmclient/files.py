@@ -1,4 +1,4 @@
-"""Reading users' text files from under a root that must not be left. All of this blocks."""
+"""Reading and writing users' text files, without leaving their root folder. Every function here blocks."""
 
 import contextlib
 import os
@@ -11,17 +11,17 @@ from pathlib import Path
 from llmclient.errors import ConfigurationError
 
 MAX_FILE = 1024 * 1024
-# In case a link or a pipe takes a file's place after it was checked. Windows has neither flag.
+# These flags guard against a link or a pipe that replaces a file after it was checked. Windows has neither.
 _NO_LINK_OR_WAIT = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
-# For the ids of tenants and skills, which are folders' names.
+# The ids of tenants and skills are also the names of their folders.
 ID_RULE = "1 to 64 letters, digits, _ or -"
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def is_id(value: object) -> bool:
-    """Such an id is safe in a header, a path and a Redis key."""
+    """Whether this is a valid id, which is safe to use in a header, a path and a Redis key."""
     return isinstance(value, str) and _ID.fullmatch(value) is not None
 
 

@@ -36,12 +36,26 @@ _VENDOR = Vendor(
         "names": False,
         "reasoning": {},
         "tools": "no",  # A template without tools ignores them and says nothing.
-        "dialect": "openai",  # It closes objects. In an open one, a small model goes on inventing keys.
+        "dialect": "openai",  # This dialect forbids extra keys, which a small model would go on inventing.
         "media": "",
         "media_urls": "",
         "file_ids": False,
     },
 )
+
+T = TypeVar("T")
+
+_FILES = ["*.json", "*.safetensors", "*.jinja"]
+_USE_A_FOLDER = (
+    "To use a copy from elsewhere, put its config.json, tokenizer and safetensors files in a folder, "
+    "and name that: 'local:path/to/folder'"
+)
+# Without this, a small model pads an open object with whitespace until its tokens run out.
+_NO_PADDING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+# A model is hundreds of megabytes, so clients that name the same one share it.
+_runners: dict[tuple[str, str | None], Any] = {}
+_loading = threading.Lock()
 
 
 class Local(OpenAIChat):
@@ -56,14 +70,13 @@ class Local(OpenAIChat):
         self.engine = LocalEngine(self.model, quantize)
 
 
-T = TypeVar("T")
-
-
 async def _in_thread(work: Callable[[], T]) -> T:
     return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
 
 
 class LocalEngine:
+    """An engine that answers from a model in this process."""
+
     def __init__(self, model_id: str, quantize: str | None) -> None:
         self._model_id = model_id
         self._quantize = quantize
@@ -89,21 +102,8 @@ class _Reply:
         return b"" if events is None else await _in_thread(lambda: next(events, b""))
 
     def close(self) -> None:
-        # Dropping it stops the generation. A thread may be in it, so it cannot be closed.
+        # Dropping the generator stops the generation. It cannot be closed, since a thread may be running it.
         self._events = None
-
-
-_FILES = ["*.json", "*.safetensors", "*.jinja"]
-_USE_A_FOLDER = (
-    "To use a copy from elsewhere, put its config.json, tokenizer and safetensors files in a folder, "
-    "and name that: 'local:path/to/folder'"
-)
-# Left free, a small model pads an open object with whitespace until its tokens run out.
-_NO_PADDING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-# A model is hundreds of megabytes, so clients that name the same one share it.
-_runners: dict[tuple[str, str | None], Any] = {}
-_loading = threading.Lock()
 
 
 def _mistralrs() -> Any:
@@ -114,6 +114,7 @@ def _mistralrs() -> Any:
 
 
 def load(model: str, quantize: str | None) -> Any:
+    """Return the runner for a model, and download and load the model first if need be."""
     with _loading:
         if (model, quantize) not in _runners:
             mistralrs = _mistralrs()
@@ -137,7 +138,7 @@ def _folder(model: str) -> str:
         import huggingface_hub
         from huggingface_hub import errors
     try:
-        # Not the runner's own downloader, which ignores SSL_CERT_FILE. This one shows a progress bar.
+        # The runner's own downloader ignores SSL_CERT_FILE. This one also shows a progress bar.
         return str(huggingface_hub.snapshot_download(model, allow_patterns=_FILES))
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         why = f" ({_download_problem(error)})" if hub_status(error) else ""
@@ -157,7 +158,7 @@ def hub_status(error: BaseException) -> int | None:
 
 
 def _download_problem(error: BaseException) -> str:
-    """In our own words, since the hub's errors quote URLs, which may be signed or hold a password."""
+    """Describe a failed download. The hub's own text quotes URLs, which may hold secrets."""
     from huggingface_hub.errors import OfflineModeIsEnabled
 
     if status := hub_status(error):
@@ -174,7 +175,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def answer(runner: Any, model: str, body: bytes) -> Generator[bytes]:
-    """Server-sent events, whether or not the request asks for a stream: only a stream can be abandoned."""
+    """Yield the answer as server-sent events, even for a plain call, since only a stream can be abandoned."""
     try:
         for frame in _frames(runner, codec.OBJECT.decode(body)):
             yield _event({"model": model, **frame})
@@ -184,7 +185,8 @@ def answer(runner: Any, model: str, body: bytes) -> Generator[bytes]:
 
 
 def _frames(runner: Any, request: dict[str, Any]) -> Generator[dict[str, Any]]:
-    # Applied here, since mistralrs misses a stop sequence that is a token and also a part of another.
+    # Stop sequences are applied here, because mistralrs misses one that is both a token and a part of another
+    # token.
     stops = Stops(tuple(request.pop("stop"))) if "stop" in request else None
     if wanted := request.pop("response_format", None):
         schema = {**wanted["json_schema"]["schema"], "x-guidance": _NO_PADDING}

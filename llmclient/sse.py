@@ -24,6 +24,17 @@ from llmclient.stream import Stream
 
 __all__ = ["PublicError", "SseStream", "public_error", "to_sse"]
 
+Source: TypeAlias = Stream[Any] | ReplyStream[Any]
+
+_HEARTBEAT = ": heartbeat\n\n"
+_GATEWAY_TOOL = re.compile(r"(?:\w+\.)?tool\.(progress|started|completed)")
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_ENDED = ("completed", "done", "failed", "error")
+
+log = logging.getLogger("llmclient")
+
+_READ_AHEAD = 16_384  # Reading pauses while this many bytes are waiting to be sent.
+
 
 class PublicError(NamedTuple):
     """An error in words that are safe to show. `status` suits a reply that has not yet begun."""
@@ -35,7 +46,8 @@ class PublicError(NamedTuple):
 
 _UNAVAILABLE = PublicError("unavailable", "The assistant is not available right now.", 503)
 _INTERNAL = PublicError("internal", "Something went wrong on our side.", 500)
-# The first that fits. A wrong key or an unpaid bill is the operator's affair, and so reads as an outage.
+# The first match is used. A wrong key or an unpaid bill concerns only the operator, so a browser sees an
+# outage.
 _KINDS: dict[type[errors.LlmError], PublicError] = {
     errors.StreamInterruptedError: PublicError("interrupted", "The answer was cut off.", 502),
     errors.BudgetExceededError: PublicError("budget_exceeded", "The usage limit has been reached.", 429),
@@ -48,26 +60,22 @@ _KINDS: dict[type[errors.LlmError], PublicError] = {
 
 
 def public_error(error: BaseException) -> PublicError:
-    """A code, a fixed sentence and an HTTP status for any exception."""
+    """Return a `PublicError` for any exception: a code, a fixed sentence and an HTTP status.
+
+    Nothing is taken from the exception's text, so the result is safe to show. This never raises.
+    """
     if isinstance(error, errors.AllProvidersFailedError):
         kinds = set(map(public_error, error.errors))
         return kinds.pop() if len(kinds) == 1 else _UNAVAILABLE
-    if isinstance(error, errors.BudgetExceededError) and error.code != "budget":  # These two pass.
+    # These are temporary: other calls have reserved the budget, or it cannot be checked.
+    if isinstance(error, errors.BudgetExceededError) and error.code != "budget":
         return _KINDS[errors.RateLimitError] if error.code == "reserved" else _UNAVAILABLE
     return next((public for kind, public in _KINDS.items() if isinstance(error, kind)), _INTERNAL)
 
 
-Source: TypeAlias = Stream[Any] | ReplyStream[Any]
-
-HEARTBEAT = ": heartbeat\n\n"
-_GATEWAY_TOOL = re.compile(r"(?:\w+\.)?tool\.(progress|started|completed)")
-_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
-_ENDED = ("completed", "done", "failed", "error")
-
-
-def frame(event: object, source: Source) -> str:
-    """The frame for an event, or "". It is ASCII, so no reader can take a character for a line's end."""
-    if type(event) is TextEvent:  # Spelt out, since it runs for each token.
+def _event_frame(event: object, source: Source) -> str:
+    """The frame for an event, or "" if it is not sent. It is ASCII, so it has no stray line separator."""
+    if type(event) is TextEvent:  # This runs for every token, and is much cheaper than `_frame`.
         return f'event: text\ndata: {{"type":"text","text":{encode_basestring_ascii(event.text)}}}\n\n'
     match event:
         case ToolProgressEvent(call_id, name, state, is_error):
@@ -75,7 +83,7 @@ def frame(event: object, source: Source) -> str:
         case InputRequiredEvent(call):
             return _frame("input_required", call_id=call.id, name=call.name, arguments=call.arguments)
         case RestartEvent():
-            # An assistant takes back only the step that broke.
+            # An assistant restarts only the step that failed, so the earlier steps' text is kept.
             earlier = source.messages if isinstance(source, ReplyStream) else []
             return _frame("restart", keep="".join(turn.text for turn in earlier if turn.role == "assistant"))
         case DoneEvent(response) | ReplyDoneEvent(response):
@@ -85,13 +93,13 @@ def frame(event: object, source: Source) -> str:
     return ""
 
 
-def error_frame(error: BaseException) -> str:
+def _error_frame(error: BaseException) -> str:
     public = public_error(error)
     return _frame("error", code=public.code, message=public.message)
 
 
 def _gateway_progress(name: object, status: object) -> str:
-    """The rest of a gateway's event may hold commands, paths or results."""
+    """Send only the tool's name and state, since the rest may hold commands, paths or results."""
     if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
         return ""
     return _frame("tool_progress", name=name, state="completed" if status in _ENDED else "started")
@@ -101,47 +109,45 @@ def _frame(kind: str, **fields: object) -> str:
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields}, separators=(',', ':'))}\n\n"
 
 
-log = logging.getLogger("llmclient")
+class _Relay:
+    """Reads a stream in its own task, so that a heartbeat can end a wait without cancelling the read.
 
-_READ_AHEAD = 16_384  # With so many bytes not yet taken, the reading waits.
-
-
-class Relay:
-    """Its task refers to nothing outside it, so the iterator that owns it can be collected."""
+    The task has no reference to the `SseStream`, which can therefore be garbage-collected when it is dropped.
+    """
 
     error: BaseException | None = None
-    over = False  # The task has ended, and the stream is closed.
+    finished = False  # The task has ended, and the stream is closed.
     _stopped = False
-    _concluded = False  # The last frame has been written.
+    _has_last_frame = False  # The last frame has been written.
 
     def __init__(self, source: Source, runtime: Runtime) -> None:
         self.runtime = runtime
         self._source = source
         self._frames: list[str] = []
         self._size = 0
-        self._news, self._room, self._end = anyio.Event(), anyio.Event(), anyio.Event()
+        self._has_frames, self._has_room, self._end = anyio.Event(), anyio.Event(), anyio.Event()
         self._cancel = runtime.start_task(self._read, self._ended)
 
-    async def take(self, patience: float) -> str:
+    async def take(self, timeout: float) -> str:
         """All the frames so far, a heartbeat if none comes in time, or "" at the end."""
-        if not (self._frames or self.over):
-            self._news = anyio.Event()
-            with anyio.move_on_after(patience) as scope:
-                await self._news.wait()
+        if not (self._frames or self.finished):
+            self._has_frames = anyio.Event()
+            with anyio.move_on_after(timeout) as scope:
+                await self._has_frames.wait()
             if scope.cancelled_caught:
-                return HEARTBEAT
+                return _HEARTBEAT
         taken = "".join(self._frames)
         self._frames.clear()
         self._size = 0
-        self._room.set()
+        self._has_room.set()
         return taken
 
     def stop(self) -> None:
-        """The task closes the stream on the loop's next turn."""
+        """Cancel the reading. The task closes the stream on the event loop's next turn."""
         if not self._stopped:
             self._stopped = True
             self._frames.clear()
-            if not self._concluded:
+            if not self._has_last_frame:
                 self._cancel()
 
     async def wait(self) -> None:
@@ -152,44 +158,48 @@ class Relay:
         cancelled = anyio.get_cancelled_exc_class()
         try:
             async for event in source:
-                if (text := frame(event, source)) and not self._stopped:
+                if (text := _event_frame(event, source)) and not self._stopped:
                     frames.append(text)
-                    self._news.set()
+                    self._has_frames.set()
                     if event.type == "done":
-                        self._concluded = True
+                        self._has_last_frame = True
                         return
                     self._size += len(text)
                     if self._size >= _READ_AHEAD:
-                        self._room = anyio.Event()
-                        await self._room.wait()
+                        self._has_room = anyio.Event()
+                        await self._has_room.wait()
         except cancelled:
             await source.aclose()
             raise
-        except GeneratorExit:  # The loop has gone.
+        except GeneratorExit:  # The event loop has closed, so nothing can be awaited.
             raise
         except BaseException as error:
             self._fail(error)
             await source.aclose()
 
     def _fail(self, error: BaseException) -> None:
-        if self._stopped or self._concluded:
+        if self._stopped or self._has_last_frame:
             return
-        self._concluded, self.error = True, error
-        self._frames.append(error_frame(error))
+        self._has_last_frame, self.error = True, error
+        self._frames.append(_error_frame(error))
         if isinstance(error, LlmError):
-            # Not the error's text, in which a provider may quote the prompt.
+            # The error's text is not logged, because a provider may quote the prompt in it.
             log.warning("a stream to a browser ended with %s", type(error).__name__)
 
     def _ended(self) -> None:
-        if not self._concluded:  # Ending quietly here would pass a part off as the whole.
+        # Without an error, the browser would take an incomplete answer for a whole one.
+        if not self._has_last_frame:
             self._fail(LlmError("the stream was closed or read by someone else before it ended"))
-        self.over = True
-        self._news.set()
+        self.finished = True
+        self._has_frames.set()
         self._end.set()
 
 
 def to_sse(stream: Source, *, heartbeat: float | None = 15) -> "SseStream":
     """The body of a `text/event-stream` reply, with only what a browser may see.
+
+    Returns an `SseStream`, an async iterator of bytes. Raises `InvalidRequestError` if an argument is wrong.
+    A failure of the stream is sent as an `error` event, and is then raised only if it is not an `LlmError`.
 
     Args:
         stream: From `generate_stream` or `reply_stream`, entered or not. It is closed with the result.
@@ -207,11 +217,11 @@ def to_sse(stream: Source, *, heartbeat: float | None = 15) -> "SseStream":
 class SseStream:
     """Chunks of whole events, of which the last is `done` or `error`.
 
-    Closing, cancelling or dropping it closes the provider's connection. It is no generator, since web
-    frameworks drop an iterator without closing it.
+    Closing, cancelling or dropping it closes the provider's connection. It is a class and not a generator,
+    because web frameworks drop an iterator without closing it.
     """
 
-    _relay: Relay | None = None
+    _relay: _Relay | None = None
     _closed = False
 
     def __init__(self, source: Source, heartbeat: float) -> None:
@@ -220,7 +230,7 @@ class SseStream:
 
     @property
     def error(self) -> BaseException | None:
-        """What the `error` event stood for, if there was one."""
+        """The exception behind the `error` event, or None if there was none."""
         return self._relay.error if self._relay else None
 
     def __aiter__(self) -> Self:
@@ -229,7 +239,7 @@ class SseStream:
     async def __anext__(self) -> bytes:
         if self._closed:
             raise StopAsyncIteration
-        relay = self._relay = self._relay or Relay(self._source, runtime.current())
+        relay = self._relay = self._relay or _Relay(self._source, runtime.current())
         try:
             taken = await relay.take(self._heartbeat)
         except BaseException:
@@ -240,7 +250,8 @@ class SseStream:
             return taken.encode()
         self._closed = True
         if relay.error is not None and not isinstance(relay.error, LlmError):
-            raise relay.error  # A bug, which belongs in the server's log. The browser has had its event.
+            # This is a bug, so it should reach the server's log. The browser already has its `error` event.
+            raise relay.error
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
@@ -258,5 +269,5 @@ class SseStream:
         await self.aclose()
 
     def __del__(self) -> None:
-        if (relay := self._relay) is not None and not relay.over:
+        if (relay := self._relay) is not None and not relay.finished:
             relay.runtime.call_soon(relay.stop)

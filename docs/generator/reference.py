@@ -77,7 +77,7 @@ INTERNAL = {
     "ReplyStream": "__init__",
     "SseStream": "__init__",
     "Gemini": "resource",
-    "Bedrock": "place at is_token",
+    "Bedrock": "build_endpoint endpoint_at is_token",
     "Provider": "authorizer missing checked_authorizer located",
     "MemoryState": "knows_of_trouble objection admit learn",
     "RedisState": "standing",

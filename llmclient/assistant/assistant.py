@@ -15,15 +15,15 @@ from msgspec.structs import replace
 
 from llmclient import runtime
 from llmclient.assistant.memory import MemoryDirectory
-from llmclient.assistant.prompt import Profile, Window, compose, tokens_in
+from llmclient.assistant.prompt import AssistantSetup, HistoryWindow, compose, tokens_in
 from llmclient.assistant.skills import SkillLibrary
 from llmclient.assistant.tools import (
     CallIds,
-    Calls,
-    capped,
+    ToolRunner,
+    argument_validator,
     check_decisions,
-    checker,
     failure,
+    truncate_result,
     unanswered_calls,
 )
 from llmclient.assistant.values import (
@@ -54,14 +54,22 @@ from llmclient.errors import (
 )
 from llmclient.stream import Stream, TextStream, unfinished
 
+_MAX_SAME_FAILURES = 3  # The reply ends when the same call has failed this many times.
+
+T_co = TypeVar("T_co", covariant=True)
+
+T = TypeVar("T")
+# These defaults of the client are also needed by the reply loop.
+_INHERITED = ("tenant", "accept", "tool_choice")
+
 
 def _read_runnable(tools: Any) -> tuple[Tool, ...]:
-    """Unlike `generate`, keep each function with its tool."""
+    """Read `tools` as `generate` does, but keep each function so that it can be run."""
     if isinstance(tools, list | tuple):
         tools = [tool(item) if callable(item) and not isinstance(item, Tool) else item for item in tools]
     read = read_tools(tools)
     for each in read:
-        checker(each)  # A broken schema is found before a call is paid for.
+        argument_validator(each)  # This finds a broken schema before a model call is paid for.
     return read
 
 
@@ -83,7 +91,7 @@ class ReplyOptions(Options, total=False):
 
 
 REPLY_OPTIONS = {**OPTIONS, **declared(ReplyOptions), "tools": Option(_read_runnable)}
-# The assistant keeps these, and gives the client the rest.
+# The assistant handles these options itself, and passes the rest to the client.
 OWN_OPTIONS = {
     name: option
     for name, option in REPLY_OPTIONS.items()
@@ -91,50 +99,50 @@ OWN_OPTIONS = {
 }
 
 
-_SAME_FAILURES = 3  # A model that has made one failing call so many times is stopped.
+class ReplyLoop:
+    """The state of one reply, which `advance` moves forward.
 
-
-class Steps:
-    """Tools run only between whole answers, so no retry, fallback or restart of a call can repeat one.
-
-    It is no generator, so that it can be closed from another task, or simply dropped.
+    Tools run only between whole answers, so a retry, fallback or restart of a model call never repeats one.
+    This is a class and not a generator, so that another task can close it and a caller can simply drop it.
     """
 
     reply: Reply[Any] | None = None
-    failure: LlmError | None = None  # A copy of what ended it: the error itself would keep this alive.
+    # This is a copy, because the original's traceback would keep this object alive.
+    failure: LlmError | None = None
     closed = _advancing = False
-    _calls: Calls | None = None
+    _calls: ToolRunner | None = None
     _stream: Stream[Any] | None = None  # The step that is being streamed.
     _end: ReplyEnd | None = None
     _text_only = False
-    _halved = False  # This step has been refused as too long once.
-    _refused: tuple[Attempt, ...] = ()  # The attempts of that refusal.
+    _halved = False  # Whether this step's history was halved after a "too long" error.
+    _too_long_attempts: tuple[Attempt, ...] = ()  # The attempts that ended in that error.
     _size = PromptSize()
 
     def __init__(
         self,
         client: LlmClient,
-        profile: Profile,
+        setup: AssistantSetup,
         history: list[ChatMessage],
         options: dict[str, Any],
-        live: bool,
+        streaming: bool,
     ) -> None:
         self.messages: list[ChatMessage] = []
         self._client = client
-        self._profile = profile
+        self._setup = setup
         self._history = history
-        self._live = live
+        self._streaming = streaming
         self._options = options
-        self._passed = {name: value for name, value in options.items() if name not in OWN_OPTIONS}
+        self._call_options = {name: value for name, value in options.items() if name not in OWN_OPTIONS}
         self._responses: list[Response[Any]] = []
         self._notes: list[Note] = []
         self._ids = CallIds(history)
-        if accept := options.get("accept"):  # It judges the answer, not the calls that lead to it.
-            self._passed["accept"] = lambda response: bool(response.tool_calls) or accept(response)
+        # `accept` judges the final answer, and not the tool calls that lead to it.
+        if accept := options.get("accept"):
+            self._call_options["accept"] = lambda response: bool(response.tool_calls) or accept(response)
         check_decisions(options.get("decisions", {}), self._ids)
 
     async def advance(self) -> Sequence[ReplyEvent]:
-        """The next events, or none once closed."""
+        """Run until there are events, and return them. The list is empty once the loop is closed."""
         if self._advancing:
             raise second_reader()
         try:
@@ -148,7 +156,7 @@ class Steps:
                     if not calls.running:
                         self._end_calls(calls)
                 elif self._end is None:
-                    events = await self._ask(calls)
+                    events = await self._call_model(calls)
                 else:
                     self.closed, self.reply = True, self.build(self._end)
                     return [*map(InputRequiredEvent, calls.pending), ReplyDoneEvent(self.reply)]
@@ -158,10 +166,10 @@ class Steps:
             self._stop()
             if isinstance(error, LlmError):
                 earlier = [attempt for response in self._responses for attempt in response.attempts]
-                error.attempts = (*earlier, *self._refused, *error.attempts)
+                error.attempts = (*earlier, *self._too_long_attempts, *error.attempts)
             with contextlib.suppress(AttributeError):  # A caller's own exception may be frozen.
                 error.messages = list(self.messages)  # type: ignore[attr-defined]
-            if self._live and isinstance(error, LlmError):
+            if self._streaming and isinstance(error, LlmError):
                 self.failure = copy(error)
             raise
         finally:
@@ -169,6 +177,7 @@ class Steps:
         return []
 
     async def aclose(self) -> None:
+        """Cancel the running tools, and close the model's stream."""
         if self._stop():
             await runtime.sleep(0)  # The tools see their cancellation on the loop's next turn.
         if self._stream is not None:
@@ -180,6 +189,7 @@ class Steps:
             self._stream.iter_text()  # Asking for a stream's text alone is what stops it from restarting.
 
     def build(self, end: ReplyEnd) -> Reply[Any]:
+        """The reply as it stands, with this finish reason."""
         last = self._responses[-1] if self._responses else None
         content = self._stream.partial.content if self._stream else last.content if last else ""
         notes = dict.fromkeys(
@@ -190,7 +200,7 @@ class Steps:
         return Reply(content, list(self.messages), end, pending, output, responses, tuple(notes), self._size)
 
     def _stop(self) -> bool:
-        """Give every call that has begun a result, and say whether that cut any short."""
+        """Close the loop and give every started call a result. Return whether any was cancelled."""
         self.closed = True
         if self._calls is None or not self._calls.running:
             return False
@@ -198,30 +208,31 @@ class Steps:
         return True
 
     async def _begin(self) -> Sequence[ReplyEvent]:
+        """Compose the prompt, and start the calls in the history that now have a decision."""
         options, history = self._options, self._history
         self._now = runtime.current().now
         self._deadline: float = self._now() + options.get("total_timeout", math.inf)
         # With system messages only, the last one is the turn to answer.
         leading = list(takewhile(lambda message: message.role == "system", history[:-1]))
-        self._preamble, tools, self._notes = await compose(self._profile, options, leading)
-        self._calls = Calls(tools, options, self._deadline)
-        self._passed["tools"] = tools
+        self._preamble, tools, self._notes = await compose(self._setup, options, leading)
+        self._calls = ToolRunner(tools, options, self._deadline)
+        self._call_options["tools"] = tools
         identity = (options.get("tenant") and options["tenant"].system) or ""
         system = text_bytes(identity) // 4 + sum(map(tokens_in, self._preamble))
         self._size = PromptSize(system, tool_bytes(tools) // 4)
         room = options.get("max_context_tokens", math.inf) - self._size.total
-        self._window = Window(options.get("max_turns", math.inf), room)
+        self._window = HistoryWindow(options.get("max_turns", math.inf), room)
         for message in history[len(leading) :]:
             self._window.add(message)
         return self._start_calls(self._calls, unanswered_calls(history), options.get("decisions", {}))
 
-    async def _ask(self, calls: Calls) -> Sequence[ReplyEvent]:
-        """Call the model, or read on in its answer."""
+    async def _call_model(self, calls: ToolRunner) -> Sequence[ReplyEvent]:
+        """Call the model, or read the next event of the answer that is being streamed."""
         try:
             if self._stream is None:
                 prompt, options = self._prepare()
-                if not self._live:
-                    return self._answered(calls, await self._client.generate(prompt, **options))
+                if not self._streaming:
+                    return self._on_response(calls, await self._client.generate(prompt, **options))
                 self._stream = self._client.generate_stream(prompt, **options)
                 if self._text_only:
                     self.forbid_restarts()
@@ -230,18 +241,20 @@ class Steps:
             too_long = any(isinstance(e, ContextLengthError) for e in getattr(error, "errors", [error]))
             if self._halved or not too_long or not self._window.halve():
                 raise
-            self._stream, self._halved, self._refused = None, True, error.attempts
+            self._stream, self._halved, self._too_long_attempts = None, True, error.attempts
             return []
         if event is None or self.closed:
             return []
         if isinstance(event, DoneEvent):
-            return self._answered(calls, event.response)
+            return self._on_response(calls, event.response)
         return [ToolCallEvent(self._ids.unique(event.call)) if isinstance(event, ToolCallEvent) else event]
 
     def _prepare(self) -> tuple[list[ChatMessage], dict[str, Any]]:
-        window, options = self._window, dict(self._passed)
+        """The prompt and the options for the next model call."""
+        window, options = self._window, dict(self._call_options)
         turns = window.turns()
-        # Forced after a result too, the model could never answer, and a retry would repeat a call.
+        # A forced tool choice ends once there is a result. Otherwise the model could never answer, and a
+        # retry would repeat a call.
         if turns[-1].role == "tool" and options.get("tool_choice", "none") != "none":
             options["tool_choice"] = "auto"
         if self._deadline < math.inf:
@@ -258,15 +271,16 @@ class Steps:
             )
         return [*self._preamble, *turns], options
 
-    def _answered(self, calls: Calls, response: Response[Any]) -> Sequence[ReplyEvent]:
-        message = self._ids.admit(response.message)
+    def _on_response(self, calls: ToolRunner, response: Response[Any]) -> Sequence[ReplyEvent]:
+        """Record a whole answer, and either start its tool calls or end the reply."""
+        message = self._ids.register(response.message)
         self._responses.append(
-            replace(response, message=message, attempts=(*self._refused, *response.attempts))
+            replace(response, message=message, attempts=(*self._too_long_attempts, *response.attempts))
         )
-        self._stream, self._halved, self._refused = None, False, ()
+        self._stream, self._halved, self._too_long_attempts = None, False, ()
         self._add(message)
         if response.session is not None:
-            self._passed["session"] = response.session
+            self._call_options["session"] = response.session
         if message.tool_calls and response.finish_reason != "content_filter":
             return self._start_calls(calls, message.tool_calls, None)
         self._add_results([failure(call, "The call did not run.") for call in message.tool_calls])
@@ -274,7 +288,7 @@ class Steps:
         return []
 
     def _start_calls(
-        self, calls: Calls, made: Sequence[ToolCall], decisions: Mapping[str, Decision] | None
+        self, calls: ToolRunner, made: Sequence[ToolCall], decisions: Mapping[str, Decision] | None
     ) -> Sequence[ReplyEvent]:
         if self.closed or not made:
             return []
@@ -283,20 +297,21 @@ class Steps:
             self._end_calls(calls)
         return started
 
-    def _end_calls(self, calls: Calls) -> None:
+    def _end_calls(self, calls: ToolRunner) -> None:
+        """Record a turn's tool results, and end the reply if it must pause or has reached a limit."""
         self._add_results(calls.finish())
         if calls.pending:
             self._end = "input_required"
-        elif calls.most_repeated_failure >= _SAME_FAILURES:
+        elif calls.most_repeated_failure >= _MAX_SAME_FAILURES:
             self._notes.append(
-                Note("repeated_failure", f"the model made one failing call {_SAME_FAILURES} times")
+                Note("repeated_failure", f"the model made one failing call {_MAX_SAME_FAILURES} times")
             )
             self._end = "max_steps"
         elif len(self._responses) >= self._options["max_steps"]:
             self._end = "max_steps"
 
     def _add_results(self, results: list[ToolResult]) -> None:
-        kept = [capped(result, self._options["max_result_bytes"]) for result in results]
+        kept = [truncate_result(result, self._options["max_result_bytes"]) for result in results]
         for result, before in zip(kept, results, strict=True):
             if result is not before:
                 self._notes.append(Note("result_cut", f"the result of call {result.call_id!r} was cut"))
@@ -308,23 +323,20 @@ class Steps:
         self._window.add(message)
 
 
-T_co = TypeVar("T_co", covariant=True)
-
-
 class ReplyStream(Generic[T_co]):
     """The events of all steps of one reply, and one `done` at the end.
 
     Entering `async with` waits for the first event. Leaving it closes the connection and cancels the tools.
     """
 
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
-        self._pending: list[ReplyEvent] = []  # The next is last.
-        self._left = False
+    def __init__(self, loop: ReplyLoop) -> None:
+        self._loop = loop
+        self._pending: list[ReplyEvent] = []  # Unread events, in reverse order.
+        self._closed_by_caller = False
 
     async def __aenter__(self) -> Self:
         if not self._pending:
-            self._pending = [*reversed(await self._steps.advance())]
+            self._pending = [*reversed(await self._loop.advance())]
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -335,54 +347,53 @@ class ReplyStream(Generic[T_co]):
 
     async def __anext__(self) -> ReplyEvent:
         if not self._pending:
-            if self._steps.closed and self._steps.reply is None and not self._left:
-                # Ending quietly here would pass a part off as the whole.
-                error = copy(self._steps.failure) or LlmError(
-                    "the reply had already failed or been cancelled"
-                )
+            if self._loop.closed and self._loop.reply is None and not self._closed_by_caller:
+                # Without an error, the caller would take an incomplete reply for a whole one.
+                error = copy(self._loop.failure) or LlmError("the reply had already failed or been cancelled")
                 error.messages = self.messages
                 raise error
-            self._pending = [*reversed(await self._steps.advance())]
+            self._pending = [*reversed(await self._loop.advance())]
             if not self._pending:
                 raise StopAsyncIteration
         return self._pending.pop()
 
     def iter_text(self) -> TextStream:
-        """The text of all steps. It cannot be taken back, so where a step would restart, this raises."""
-        self._steps.forbid_restarts()
+        """Iterate over the text of all steps, without the other events.
+
+        Text cannot be taken back, so a step that would have restarted raises `StreamInterruptedError`.
+        """
+        self._loop.forbid_restarts()
         return TextStream(self)
 
     @property
     def response(self) -> Reply[T_co]:
-        """The whole reply, once the stream has ended."""
-        if self._steps.reply is None:
-            raise unfinished(self._steps.closed)
-        return self._steps.reply
+        """The whole reply. Raises `LlmError` until the stream has been read to its end."""
+        if self._loop.reply is None:
+            raise unfinished(self._loop.closed)
+        return self._loop.reply
 
     reply = response
 
     @property
     def partial(self) -> Reply[T_co]:
         """The reply so far. Its `finish_reason` is `other` until the end."""
-        return self._steps.reply or self._steps.build("other")
+        return self._loop.reply or self._loop.build("other")
 
     @property
     def messages(self) -> list[ChatMessage]:
         """The turns that are complete. Keep them if you leave early, so that no tool runs twice."""
-        return list(self._steps.messages)
+        return list(self._loop.messages)
 
     async def aclose(self) -> None:
         """Close the connection and cancel the tools. This is safe to repeat."""
-        self._pending, self._left = [], True
-        await self._steps.aclose()
-
-
-T = TypeVar("T")
-_INHERITED = ("tenant", "accept", "tool_choice")  # The client's defaults that a reply acts on itself.
+        self._pending, self._closed_by_caller = [], True
+        await self._loop.aclose()
 
 
 class Assistant:
     """Answers one turn of a conversation, running tools as the model asks. It holds no conversation.
+
+    The constructor raises `ConfigurationError` if an argument is wrong.
 
     Args:
         client: Makes the calls.
@@ -429,7 +440,7 @@ class Assistant:
             raise ConfigurationError(str(error)) from None
         self._client = client
         defaults = client.defaults
-        self._profile = Profile(
+        self._setup = AssistantSetup(
             self._limits.pop("system", None),
             self._limits.pop("tools", ()),
             skills,
@@ -453,11 +464,19 @@ class Assistant:
     async def reply(
         self, prompt: Prompt, *, output: object = None, **options: Unpack[ReplyOptions]
     ) -> Reply[Any]:
-        """Answer, or pause with `pending` calls. An error carries the turns so far as `.messages`."""
-        steps = self._steps(prompt, {**options, "output": output}, live=False)
-        while steps.reply is None:
-            await steps.advance()
-        return steps.reply
+        """Answer the conversation in `prompt`, running the tools that the model asks for.
+
+        Returns a `Reply`, whose `messages` extend the history. If a call needs a decision, its
+        `finish_reason` is `input_required` and the call is in `pending`: call again with `decisions=`.
+
+        Raises what `LlmClient.generate` raises, `InvalidRequestError` for a wrong decision or skill name, and
+        `ConfigurationError` for a skill that cannot be loaded. An error from a reply that has begun has the
+        turns so far as `.messages`. A tool's exception is not raised: the model is told that the tool failed.
+        """
+        loop = self._start(prompt, {**options, "output": output}, streaming=False)
+        while loop.reply is None:
+            await loop.advance()
+        return loop.reply
 
     @overload
     def reply_stream(
@@ -474,10 +493,15 @@ class Assistant:
     def reply_stream(
         self, prompt: Prompt, *, output: object = None, **options: Unpack[ReplyOptions]
     ) -> ReplyStream[Any]:
-        """As `reply`, as events. Nothing is sent until the stream is entered or iterated."""
-        return ReplyStream(self._steps(prompt, {**options, "output": output}, live=True))
+        """Answer as `reply` does, and return a `ReplyStream` of the events.
 
-    def _steps(self, prompt: Prompt, options: dict[str, Any], live: bool) -> Steps:
+        A wrong prompt or option raises at once. Nothing is sent until the stream is entered or iterated,
+        which is where the other errors of `reply` are raised.
+        """
+        return ReplyStream(self._start(prompt, {**options, "output": output}, streaming=True))
+
+    def _start(self, prompt: Prompt, options: dict[str, Any], streaming: bool) -> ReplyLoop:
         read = {**self._limits, **read_options(options, REPLY_OPTIONS)}
-        self._client._check_budget(read)  # Now, since a resumed reply runs tools before it calls the model.
-        return Steps(self._client, self._profile, read_prompt(prompt), read, live)
+        # The budget is checked now, because a resumed reply runs tools before it calls the model.
+        self._client._check_budget(read)
+        return ReplyLoop(self._client, self._setup, read_prompt(prompt), read, streaming)

@@ -17,7 +17,7 @@ from llmclient.core.tools import Tool
 from llmclient.errors import ConfigurationError
 from llmclient.extras import needs_extra
 
-_MOST_PAGES = 1000
+_MAX_PAGES = 1000
 
 
 @asynccontextmanager
@@ -25,6 +25,10 @@ async def mcp_tools(
     server: Any, *, prefix: str = "", approval: bool | Collection[str] = False, connect_timeout: float = 60
 ) -> AsyncIterator[list[Tool]]:
     """Connect to an MCP server, and give its tools for as long as the block lasts.
+
+    Yields a list of `Tool`, to pass to an `Assistant`. Raises `ConfigurationError` if the `mcp` extra is
+    missing, if the server cannot be reached or does not list its tools in time, or if `approval` names a tool
+    that it lacks.
 
     Args:
         server: A command as a list of words, a URL, anything else that `mcp.Client` takes, or a client or
@@ -44,7 +48,8 @@ async def mcp_tools(
         server = mcp.StdioServerParameters(command=str(server[0]), args=[str(word) for word in server[1:]])
     # The connection's task groups open inside this scope, so it stays open too, with its deadline lifted.
     with anyio.move_on_after(connect_timeout) as scope:
-        # The stack is closed without the block's exception, which those groups would wrap in a group.
+        # The stack is closed without the block's exception, which the task groups would wrap in an
+        # `ExceptionGroup`.
         stack = AsyncExitStack()
         try:
             server, listed = await _connect(server, stack, mcp)
@@ -80,7 +85,7 @@ def _approved(approval: bool | Collection[str], names: list[str]) -> Collection[
 
 async def _list(server: Any, mcp: Any) -> list[Any]:
     listed, cursor = [], None
-    for _ in range(_MOST_PAGES):
+    for _ in range(_MAX_PAGES):
         if isinstance(server, mcp.Client):
             page = await server.list_tools(cursor=cursor)
         else:
@@ -88,7 +93,7 @@ async def _list(server: Any, mcp: Any) -> list[Any]:
         listed += page.tools
         if not (cursor := page.next_cursor):
             return listed
-    raise ConfigurationError(f"its list has over {_MOST_PAGES} pages")
+    raise ConfigurationError(f"its list has over {_MAX_PAGES} pages")
 
 
 def _tool(server: Any, listed: Any, prefix: str, approval: bool) -> Tool:

@@ -55,17 +55,24 @@ class MemoryDirectory:
         self.tool = tool(self._change, name="memory")
 
     async def notes(self, tenant_id: str) -> list[Memory]:
-        """A tenant's notes, oldest first."""
+        """Return a tenant's notes, oldest first.
+
+        Raises `UnknownTenantError` for a malformed tenant id, and `ConfigurationError` for a file that
+        cannot be read.
+        """
         return await anyio.to_thread.run_sync(
             lambda: [*self._newest_first(tenant_id)][::-1], abandon_on_cancel=True
         )
 
     async def add(self, tenant_id: str, text: str) -> str:
-        """Keep a note, and give its id."""
+        """Save a note, and return its id. Saving the same text again gives the same id.
+
+        Raises `InvalidRequestError` if the note is empty or too long, or if the memory is full.
+        """
         return await anyio.to_thread.run_sync(self._add, tenant_id, text)
 
     async def remove(self, tenant_id: str, id_or_text: str) -> bool:
-        """Forget a note, and say whether there was one."""
+        """Delete the note with this id or text, and return whether there was one."""
         return await anyio.to_thread.run_sync(self._remove, tenant_id, id_or_text)
 
     async def for_prompt(self, tenant_id: str) -> tuple[str, list[Note]]:
@@ -77,7 +84,7 @@ class MemoryDirectory:
         room = self._max_chars or sys.maxsize
         for id, text in self._newest_first(tenant_id, notes):
             line = f"[{id}] {text[: self._max_note_chars]}"
-            if len(text) > self._max_note_chars:  # Written by hand.
+            if len(text) > self._max_note_chars:  # Only a file that was edited by hand can be this long.
                 notes.append(
                     Note("memory_cut", f"the note {id} was cut at {self._max_note_chars} characters")
                 )
@@ -118,7 +125,10 @@ class MemoryDirectory:
         return folder
 
     def _newest_first(self, tenant_id: str, unreadable: list[Note] | None = None) -> Iterator[Memory]:
-        """Lazy, since a prompt needs only the first few. A bad file raises, or goes in `unreadable`."""
+        """Read the notes one at a time, since a prompt may need only the first few.
+
+        A file that cannot be read raises, unless `unreadable` is given to collect the problem.
+        """
         folder = self._folder(tenant_id)
         if folder is None:
             return
@@ -171,7 +181,7 @@ def _files(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _one_line(text: str) -> str:
-    """So that a note cannot pose as two."""
+    """Collapse a note to one line, so that it cannot look like two notes in the prompt."""
     if not isinstance(text, str):
         raise InvalidRequestError(f"a note must be a string, not {type(text).__name__}")
     return " ".join(codec.fix_surrogates(text).replace("\0", " ").split())

@@ -17,36 +17,45 @@ from llmclient.core.settings import suggestion
 from llmclient.core.tools import Tool, read_tools
 from llmclient.errors import ConfigurationError, InvalidRequestError
 
+_TURN_TOKENS = 4
 
-class Profile(NamedTuple):
+
+class AssistantSetup(NamedTuple):
     """What an assistant brings to every reply."""
 
     system: str | None
     tools: tuple[Tool, ...]
     skills: SkillLibrary | None
     memory: MemoryDirectory | None
-    fallback: str | None  # The client's default `system`.
+    default_system: str | None  # The client's default `system`.
 
 
-class Composed(NamedTuple):
+class ComposedPrompt(NamedTuple):
     preamble: list[ChatMessage]  # One message, or none.
     tools: tuple[Tool, ...]
     notes: list[Note]
 
 
-async def compose(profile: Profile, options: Mapping[str, Any], leading: list[ChatMessage]) -> Composed:
-    """The steadiest text goes first, for the cache's sake. The client puts the tenant's before it all."""
-    texts = [profile.system, options.get("system")]
+async def compose(
+    setup: AssistantSetup, options: Mapping[str, Any], leading: list[ChatMessage]
+) -> ComposedPrompt:
+    """Build the system message and the list of tools for one reply.
+
+    Text that changes least goes first, so that the provider's cache covers as much as it can. The client
+    later puts the tenant's own text before all of it. `leading` is the system messages that start the
+    history.
+    """
+    texts = [setup.system, options.get("system")]
     instructed = any(texts) or leading
     notes: list[Note] = []
-    tools = [*profile.tools, *options.get("tools", ())]
-    tenant, memory = options.get("tenant"), profile.memory
+    tools = [*setup.tools, *options.get("tools", ())]
+    tenant, memory = options.get("tenant"), setup.memory
     if memory is not None:
         tools.append(memory.tool)
     if (name := options.get("skill")) is not None:
-        if profile.skills is None:
+        if setup.skills is None:
             raise ConfigurationError(f"skill={name!r} needs an assistant with skills=SkillLibrary(...)")
-        skill = await profile.skills.load(name)
+        skill = await setup.skills.load(name)
         texts.append(skill.text)
         notes += skill.notes
         if skill.tools is not None:
@@ -60,17 +69,20 @@ async def compose(profile: Profile, options: Mapping[str, Any], leading: list[Ch
             notes += more
     if not is_blank(background := options.get("background", "")):
         texts.append(tagged("background", background, "\n"))
-    if any(texts) and not instructed:  # Any preamble would replace it, and these were not meant to.
-        texts.insert(0, profile.fallback)
+    # Any system message replaces the client's default. A skill, memory or background should add to that
+    # default, so it is put back here.
+    if any(texts) and not instructed:
+        texts.insert(0, setup.default_system)
     parts = [Text(text) for text in texts if text and not is_blank(text)]
     parts += [part for message in leading for part in message.parts if isinstance(part, Text)]
     try:
-        return Composed([ChatMessage("system", parts)] if parts else [], read_tools(tools), notes)
+        return ComposedPrompt([ChatMessage("system", parts)] if parts else [], read_tools(tools), notes)
     except ValueError as error:
         raise InvalidRequestError(f"tools {error}") from None
 
 
 def _narrow(tools: list[Tool], allowed: tuple[str, ...], skill: str) -> list[Tool]:
+    """Keep only the tools that a skill allows."""
     names = [tool.name for tool in tools]
     for name in allowed:
         if name not in names:
@@ -79,37 +91,40 @@ def _narrow(tools: list[Tool], allowed: tuple[str, ...], skill: str) -> list[Too
     return [tool for tool in tools if tool.name in allowed]
 
 
-_TURN_TOKENS = 4
-
-
 def tokens_in(message: ChatMessage) -> int:
     return message_bytes(message) // 4 + _TURN_TOKENS
 
 
-def _speaks(message: ChatMessage) -> bool:
-    """A blank turn is not sent, so it cannot open a conversation."""
+def _has_content(message: ChatMessage) -> bool:
+    """Whether a turn will be sent. A blank one is not, so it cannot start an exchange."""
     return not isinstance(message.content, str) or not is_blank(message.content)
 
 
-class Window:
-    """The turns that are sent: the newest whole exchanges that fit, and every system message."""
+class HistoryWindow:
+    """The turns that are sent: the newest whole exchanges that fit, and every system message.
+
+    An exchange starts at a user turn. When a limit is passed, the oldest exchanges are dropped until about
+    half of the limit is in use.
+    """
 
     def __init__(self, max_turns: float, max_tokens: float) -> None:
         self._max_turns = max_turns
         self._max_tokens = max_tokens
         self._turns: list[ChatMessage] = []
         self._sizes: list[int] = []
-        self._openings: list[int] = []  # Where each exchange starts.
+        self._exchange_starts: list[int] = []  # Where each exchange starts.
         self._first = 0  # The oldest exchange that is kept.
-        self._rescued: dict[str, ChatMessage] = {}  # System messages of dropped exchanges, by their text.
+        self._kept_system: dict[str, ChatMessage] = {}  # System messages of dropped exchanges, by their text.
         self._open_calls = 0
         self._count = 0
         self.tokens = 0
         self.dropped = 0
 
     def add(self, message: ChatMessage) -> None:
-        if not self._openings or (message.role == "user" and self._open_calls <= 0 and _speaks(message)):
-            self._openings.append(len(self._turns))
+        if not self._exchange_starts or (
+            message.role == "user" and self._open_calls <= 0 and _has_content(message)
+        ):
+            self._exchange_starts.append(len(self._turns))
         if message.role == "assistant":
             self._open_calls = len(message.tool_calls)
         elif message.role == "tool":
@@ -133,17 +148,18 @@ class Window:
         return self._count > self._max_turns or self.tokens > self._max_tokens
 
     def turns(self) -> list[ChatMessage]:
-        # After the first user turn: before it they would join the preamble, and outrank the user.
-        start = self._openings[self._first]
-        return [self._turns[start], *self._rescued.values(), *self._turns[start + 1 :]]
+        # Kept system messages go after the first user turn. Before it, they would join the system prompt and
+        # gain its authority.
+        start = self._exchange_starts[self._first]
+        return [self._turns[start], *self._kept_system.values(), *self._turns[start + 1 :]]
 
     def _shrink(self, turns: float, tokens: float) -> None:
-        while (self._count > turns or self.tokens > tokens) and self._first + 1 < len(self._openings):
-            for index in range(self._openings[self._first], self._openings[self._first + 1]):
+        while (self._count > turns or self.tokens > tokens) and self._first + 1 < len(self._exchange_starts):
+            for index in range(self._exchange_starts[self._first], self._exchange_starts[self._first + 1]):
                 if (message := self._turns[index]).role == "system":
-                    if repeated := self._rescued.pop(message.text, None):
+                    if repeated := self._kept_system.pop(message.text, None):
                         self.tokens -= tokens_in(repeated)
-                    self._rescued[message.text] = message
+                    self._kept_system[message.text] = message
                 else:
                     self._count -= 1
                     self.tokens -= self._sizes[index]

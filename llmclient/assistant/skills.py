@@ -22,8 +22,8 @@ _FENCE = "---"
 _OPENS_BLOCK = re.compile(r":\s+[|>][+-]?$")
 _TOOL_KEYS = ("allowed-tools", "allowed_tools", "skills_used")
 _COMMENTS = re.compile(r"(?:<!--.*?-->\s*)*+", re.DOTALL)
-_NOTHING = ("", "null", "~")
-_MOST_FRONT_MATTER = 16_384
+_YAML_NULLS = ("", "null", "~")
+_MAX_FRONT_MATTER = 16_384
 
 
 class Skill(msgspec.Struct, frozen=True):
@@ -61,11 +61,15 @@ class SkillLibrary:
         self._see_also_chars = see_also_chars
 
     async def names(self) -> list[str]:
-        """The names of the skills, sorted."""
+        """Return the names of the skills, sorted."""
         return await anyio.to_thread.run_sync(self._names)
 
     async def get(self, name: str) -> Skill:
-        """One skill, as its file stands now."""
+        """Read one skill from its file, and return it.
+
+        Raises `InvalidRequestError` for an unknown name, and `ConfigurationError` if the file is malformed or
+        the library is empty.
+        """
         return await anyio.to_thread.run_sync(self._read, name, abandon_on_cancel=True)
 
     async def load(self, name: str) -> LoadedSkill:
@@ -109,7 +113,7 @@ class SkillLibrary:
 
 def _parse(name: str, text: str) -> Skill:
     text = _COMMENTS.sub("", text, count=1)  # A licence header must not hide the front matter.
-    if not text:  # Read as a skill, it would give no instructions and allow every tool.
+    if not text:  # An empty skill would give no instructions and allow every tool.
         raise ValueError("it is empty")
     fields: dict[str, Any] = {}
     lines = [line.rstrip() for line in text.split("\n")]
@@ -117,10 +121,11 @@ def _parse(name: str, text: str) -> Skill:
         end = _closing_fence(lines[1:]) + 1
         fields, lines = _front_matter("\n".join(lines[1:end])), lines[end + 1 :]
     body = "\n".join(lines).strip()
-    metadata = {} if fields.get("metadata", "") in _NOTHING else fields["metadata"]
+    metadata = {} if fields.get("metadata", "") in _YAML_NULLS else fields["metadata"]
     if not isinstance(metadata, dict):
         raise ValueError("metadata must be a mapping")
-    # Any spelling in either place counts, and one with no value allows none: to miss it would allow them all.
+    # Every spelling of the key counts, at the top or under `metadata`, because overlooking one would allow
+    # every tool. A key with no value allows no tools.
     given = [_names(place, key) or () for place in (fields, metadata) for key in _TOOL_KEYS if key in place]
     see_also = (*(_names(fields, "see_also") or ()), *(_names(metadata, "see_also") or ()))
     description = fields.get("description")
@@ -129,7 +134,10 @@ def _parse(name: str, text: str) -> Skill:
 
 
 def _closing_fence(lines: list[str]) -> int:
-    """A stray space may come before it. But inside a block of text, an indented `---` is text."""
+    """The index of the `---` that ends the front matter.
+
+    It may be indented by mistake. Inside a YAML block scalar, though, an indented `---` is part of the text.
+    """
     block = math.inf  # Lines that are indented more than this are in a block.
     for index, line in enumerate(lines):
         indent = len(line) - len(line.lstrip())
@@ -144,8 +152,8 @@ def _front_matter(text: str) -> dict[str, Any]:
     with needs_extra("skills", "A skill with front matter"):
         import yaml
 
-    if len(text) > _MOST_FRONT_MATTER:
-        raise ValueError(f"its front matter is over {_MOST_FRONT_MATTER} characters")
+    if len(text) > _MAX_FRONT_MATTER:
+        raise ValueError(f"its front matter is over {_MAX_FRONT_MATTER} characters")
     try:
         # This loader makes only strings, lists and dicts, so a tool called `on` or `404` keeps its name.
         fields = yaml.load(f"\n{text}", yaml.BaseLoader) or {}
@@ -160,7 +168,7 @@ def _front_matter(text: str) -> dict[str, Any]:
 
 def _names(fields: dict[str, Any], key: str) -> tuple[str, ...] | None:
     value = fields.get(key, "")
-    if value in _NOTHING:
+    if value in _YAML_NULLS:
         return None
     if isinstance(value, str):
         return tuple(value.replace(",", " ").split())

@@ -24,9 +24,16 @@ from llmclient.core.settings import suggestion
 from llmclient.core.tools import Tool
 from llmclient.errors import InvalidRequestError
 
+log = logging.getLogger("llmclient")
 
-class Calls:
-    """Takes one turn at a time: `start`, then `next_finished` while any is `running`, then `finish`."""
+_CUT_NOTICE = "\n[The result was cut here: it was too long.]"
+
+
+class ToolRunner:
+    """Handles the tool calls of one turn at a time.
+
+    Call `start`, then `next_finished` for as long as `running` is true, and then `finish`.
+    """
 
     def __init__(self, tools: tuple[Tool, ...], options: Mapping[str, Any], deadline: float) -> None:
         self.pending: list[ToolCall] = []
@@ -34,12 +41,12 @@ class Calls:
         self._options = options
         self._deadline = deadline
         self._calls: Sequence[ToolCall] = ()
-        self._batch = Batch()
+        self._tasks = _ToolTasks()
         self._failures: Counter[str] = Counter()
 
     @property
     def running(self) -> bool:
-        return self._batch.running > 0
+        return self._tasks.running > 0
 
     @property
     def most_repeated_failure(self) -> int:
@@ -48,7 +55,10 @@ class Calls:
     def start(
         self, calls: Sequence[ToolCall], decisions: Mapping[str, Decision] | None
     ) -> list[ToolProgressEvent]:
-        """`decisions` is None for calls that the model has just made."""
+        """Start the calls that can run, and return an event for each.
+
+        `decisions` is None for calls that the model has just made, and a mapping when a reply is resumed.
+        """
         plans = [self._plan(call, decisions) for call in calls]
         self._calls = calls
         self.pending = [call for call, plan in zip(calls, plans, strict=True) if plan is None]
@@ -56,45 +66,45 @@ class Calls:
         started = []
         for position, (call, plan) in enumerate(zip(calls, plans, strict=True)):
             if isinstance(plan, ToolResult):
-                self._batch.results[position] = plan
+                self._tasks.results[position] = plan
             elif plan is not None and left <= 0:
-                self._batch.results[position] = failure(call, "The call did not run: time had run out.")
+                self._tasks.results[position] = failure(call, "The call did not run: time had run out.")
             elif plan is not None:
                 tool = self._tools[call.name]
                 timeout = min(tool.timeout or self._options["tool_timeout"], left)
-                self._batch.start(position, tool, call, plan, timeout)
+                self._tasks.start(position, tool, call, plan, timeout)
                 started.append(ToolProgressEvent(call.id, call.name, "started"))
         return started
 
     async def next_finished(self) -> ToolProgressEvent:
-        batch = self._batch
-        position = await batch.next_finished()
+        tasks = self._tasks
+        position = await tasks.next_finished()
         call = self._calls[position]
-        return ToolProgressEvent(call.id, call.name, "completed", batch.results[position].is_error)
+        return ToolProgressEvent(call.id, call.name, "completed", tasks.results[position].is_error)
 
     def finish(self) -> list[ToolResult]:
-        """The turn's results. Whatever is still running is cancelled."""
-        batch, self._batch = self._batch, Batch()
-        batch.cancel()
-        if self._failures or any(result.is_error for result in batch.results.values()):
-            # Once for each turn: the model must have seen a failure before it can be said to repeat it.
-            failed = {_identity(self._calls[at]): result.is_error for at, result in batch.results.items()}
+        """Return the turn's results, and cancel any call that is still running."""
+        tasks, self._tasks = self._tasks, _ToolTasks()
+        tasks.cancel()
+        if self._failures or any(result.is_error for result in tasks.results.values()):
+            # A failure counts once in a turn, since the model can only repeat one that it has seen.
+            failed = {_call_key(self._calls[at]): result.is_error for at, result in tasks.results.items()}
             for identity, is_error in failed.items():
                 self._failures[identity] = self._failures[identity] + 1 if is_error else 0
-        return list(batch.results.values())
+        return list(tasks.results.values())
 
     def _plan(
         self, call: ToolCall, decisions: Mapping[str, Decision] | None
     ) -> ToolResult | Callable[[], Any] | None:
         """A call's result, or the work that will give it, or None if it must wait for a decision."""
         if decisions is not None:
-            # One found unanswered in a history may have run already, so it too needs a decision.
+            # An unanswered call in a history may have run already, so it always needs a decision.
             if call.id not in decisions:
                 return None
-            if (result := result_of(decisions[call.id], call)) is not None:
+            if (result := _decided_result(decisions[call.id], call)) is not None:
                 return result
         tool = self._tools.get(call.name)
-        if tool is None and decisions is not None:  # A result now would use up the approval.
+        if tool is None and decisions is not None:  # An error result here would use up the approval.
             raise InvalidRequestError(f"{call.id!r} is approved, but this reply has no tool {call.name!r}")
         if tool is None:
             hint = suggestion(call.name, list(self._tools)) if self._tools else "."
@@ -109,12 +119,13 @@ class Calls:
             )
         except ToolError as error:
             return failure(call, str(error))
-        except Exception:  # A validator of the tool's own.
-            return crash(call)
+        except Exception:  # One of the tool's own validators raised.
+            return _internal_error(call)
         return None if decisions is None and (tool.approval or tool.function is None) else work
 
 
-def _identity(call: ToolCall) -> str:
+def _call_key(call: ToolCall) -> str:
+    """A key that is equal for calls with the same tool and arguments."""
     return json.dumps([call.name, call.arguments, call.raw_arguments], sort_keys=True, default=str)
 
 
@@ -137,8 +148,11 @@ def bind(tool: Tool, call: ToolCall, context: ToolContext[Any]) -> Callable[[], 
     return lambda: function(*args, **keywords)
 
 
-def checker(tool: Tool) -> Output | None:
-    """What checks the arguments of a tool that has only a schema, or None if it takes none."""
+def argument_validator(tool: Tool) -> Output | None:
+    """The validator for a tool that has only a JSON schema.
+
+    Returns None if the tool has a typed signature or takes no arguments.
+    """
     if tool.signature is not None or tool.parameters == {"type": "object", "properties": {}}:
         return None
     try:
@@ -150,13 +164,15 @@ def checker(tool: Tool) -> Output | None:
 
 
 def _by_schema(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
-    # Through text, so that a tool that changes its arguments cannot change the history.
-    text, check = codec.to_text(arguments), checker(tool)
+    """Validate arguments against the tool's JSON schema, and add the schema's defaults."""
+    # The arguments are copied through JSON, so that a tool cannot change the history.
+    text, check = codec.to_text(arguments), argument_validator(tool)
     checked: dict[str, Any] = check.validate(text, wrapped=False) if check else codec.OBJECT.decode(text)
     if tool.function is not None:
         taken = inspect.signature(tool.function).parameters
         takes_more = any(param.kind is param.VAR_KEYWORD for param in taken.values())
-        bound = getattr(tool.function, "keywords", ())  # A partial's own are not the model's to replace.
+        # The model may not replace the keywords of a `functools.partial`.
+        bound = getattr(tool.function, "keywords", ())
         if unknown := [name for name in checked if name in bound or not (takes_more or name in taken)]:
             raise Mismatch(*(((name,), "No such argument") for name in unknown))
     properties = tool.parameters["properties"].items()
@@ -191,40 +207,37 @@ def _alternatives(schema: dict[str, Any], node: Mapping[str, Any]) -> list[Any]:
     ]
 
 
-log = logging.getLogger("llmclient")
-
-CUT = "\n[The result was cut here: it was too long.]"
-
-
 def failure(call: ToolCall, message: str) -> ToolResult:
     return ToolResult(call.id, message, is_error=True)
 
 
-def crash(call: ToolCall) -> ToolResult:
+def _internal_error(call: ToolCall) -> ToolResult:
     """Log the exception that is being handled. Its text may hold secrets, so the model is not shown it."""
     log.exception("the tool %s raised", call.name)
     return failure(call, "The tool failed with an internal error.")
 
 
-def capped(result: ToolResult, limit: int) -> ToolResult:
-    """At most `limit` bytes of text, the notice included. Media stays."""
+def truncate_result(result: ToolResult, limit: int) -> ToolResult:
+    """Cut a result's text to `limit` bytes, including the notice that says so. Media is kept."""
     texts = [part.text for part in result.parts if isinstance(part, Text)]
     if sum(map(len, texts)) <= limit and len("".join(texts).encode(errors="replace")) <= limit:
         return result
     parts: list[Any] = []
-    room = max(0, limit - len(CUT))
+    room = max(0, limit - len(_CUT_NOTICE))
     for part in result.parts:
         if not isinstance(part, Text):
             parts.append(part)
         elif room >= 0:
             data = codec.fix_surrogates(part.text[: room + 1]).encode()
-            parts.append(part if len(data) <= room else Text(data[:room].decode(errors="ignore") + CUT))
+            parts.append(
+                part if len(data) <= room else Text(data[:room].decode(errors="ignore") + _CUT_NOTICE)
+            )
             room -= len(data)
     return replace(result, content=parts[0].text if isinstance(result.content, str) else tuple(parts))
 
 
-class Batch:
-    """Each call is a task of its own, so a stream can report on them with no task group held open."""
+class _ToolTasks:
+    """Runs each call in its own task, so that a stream can yield events with no task group open."""
 
     def __init__(self) -> None:
         self._runtime = runtime.current()
@@ -244,7 +257,7 @@ class Batch:
             self._finished.append(position)
             self._changed.set()
 
-        # A call that has begun always has a result, so that a retry cannot run it again.
+        # A started call always has a result, so that a retry cannot run it again.
         self.results[position] = failure(call, "The tool was interrupted. It may still have taken effect.")
         self.running += 1
         self._cancels.append(self._runtime.start_task(run, ended))
@@ -279,7 +292,7 @@ class Batch:
         except ToolError as error:
             return failure(call, str(error))
         except (Exception, SystemExit):
-            return crash(call)
+            return _internal_error(call)
 
 
 def _is_async(function: Any) -> bool:
@@ -289,12 +302,17 @@ def _is_async(function: Any) -> bool:
 
 
 async def _in_thread(work: Callable[[], Any]) -> Any:
-    # A limiter of its own: in anyio's shared 40 threads, one tenant's slow tools would time out the others'.
+    # Each call has its own limiter. In anyio's shared pool of 40 threads, one tenant's slow tools would make
+    # the other tenants' tools time out.
     return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
 
 
 class CallIds:
-    """Some servers give one id to many calls. A decision that is sent again must not approve a later one."""
+    """Keeps call ids unique within a conversation.
+
+    Some servers give the same id to many calls, and a decision that is sent again must not approve a later
+    call.
+    """
 
     def __init__(self, history: list[ChatMessage]) -> None:
         self.used = {call.id for message in history for call in message.tool_calls}
@@ -305,8 +323,8 @@ class CallIds:
         # Nine letters and digits suit every provider.
         return replace(call, id=codec.digest(call.id, len(self.used))[:9])
 
-    def admit(self, message: ChatMessage) -> ChatMessage:
-        """A new turn, in which no call has the id of an earlier one."""
+    def register(self, message: ChatMessage) -> ChatMessage:
+        """Record a new turn's call ids, and return the turn with any reused id replaced."""
         if any(call.id in self.used for call in message.tool_calls):
             parts = [self.unique(part) if isinstance(part, ToolCall) else part for part in message.parts]
             message = replace(message, content=tuple(parts))
@@ -315,7 +333,7 @@ class CallIds:
 
 
 def unanswered_calls(history: list[ChatMessage]) -> list[ToolCall]:
-    """Those of the last assistant turn that have no result."""
+    """The calls of the last assistant turn that have no result."""
     answered: set[str] = set()
     for message in reversed(history):
         if message.role == "assistant":
@@ -326,7 +344,10 @@ def unanswered_calls(history: list[ChatMessage]) -> list[ToolCall]:
 
 
 def check_decisions(decisions: Mapping[str, Decision], ids: CallIds) -> None:
-    """A decision on a call that has its result is allowed, and ignored: a retry sends it again."""
+    """Raise `InvalidRequestError` for a decision of the wrong type, or on an unknown call.
+
+    A decision on a call that already has its result is allowed and ignored, because a retry sends it again.
+    """
     for call_id, decision in decisions.items():
         if call_id not in ids.used:
             raise InvalidRequestError(f"decisions names the call {call_id!r}, which is not in the history")
@@ -337,7 +358,7 @@ def check_decisions(decisions: Mapping[str, Decision], ids: CallIds) -> None:
             )
 
 
-def result_of(decision: Decision, call: ToolCall) -> ToolResult | None:
+def _decided_result(decision: Decision, call: ToolCall) -> ToolResult | None:
     """The result that a decision stands for, or None if it says to run the tool."""
     if decision is True:
         return None

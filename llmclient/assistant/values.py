@@ -55,7 +55,7 @@ class PromptSize(msgspec.Struct, frozen=True):
 
     @property
     def total(self) -> int:
-        """The sum of the three."""
+        """The tokens of the system prompt, the tools and the history together."""
         return self.system + self.tools + self.history
 
 
@@ -73,7 +73,7 @@ class Reply(msgspec.Struct, Generic[T_co], frozen=True):
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
-        """Those of all steps, in order."""
+        """The attempts of all steps, in order."""
         return tuple(attempt for response in self.responses for attempt in response.attempts)
 
     @property
@@ -88,7 +88,7 @@ class Reply(msgspec.Struct, Generic[T_co], frozen=True):
 
     @property
     def provider(self) -> str | None:
-        """Who answered the last step, or None if no model was called."""
+        """The provider that answered the last step, or None if no model was called."""
         return self.responses[-1].provider if self.responses else None
 
     @property

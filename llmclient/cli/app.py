@@ -34,18 +34,18 @@ def _llmclient(
     """Call a chain of language models. Name them with --provider, --config or LLMCLIENT_PROVIDERS."""
 
 
-class _Warnings(logging.Handler):
-    """The commands report fallbacks and rests from the attempts. Only the log tells of Redis."""
+class _RedisWarnings(logging.Handler):
+    """Prints the log's warnings about Redis. The commands report other trouble from a call's attempts."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if "Redis" in str(record.msg):
-            terminal.remark(f"llmclient: {record.getMessage()}", "yellow")
+            terminal.notice(f"llmclient: {record.getMessage()}", "yellow")
 
 
 def run(arguments: list[str]) -> int:
-    """Give the exit status."""
+    """Run the command with these arguments, and return its exit status."""
     log = logging.getLogger("llmclient")
-    log.addHandler(warnings := _Warnings(logging.WARNING))
+    log.addHandler(warnings := _RedisWarnings(logging.WARNING))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
@@ -55,17 +55,18 @@ def run(arguments: list[str]) -> int:
         return main(arguments or ["--help"], prog_name="llmclient", standalone_mode=False) or 0
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "llmclient"
-        terminal.complain(f"{error.format_message().rstrip('.')} (see `{command} --help`)")
+        terminal.error_line(f"{error.format_message().rstrip('.')} (see `{command} --help`)")
         return 2
     except LlmError as error:
-        terminal.complain(error)
+        terminal.error_line(error)
     except OSError as error:
-        terminal.complain(
+        terminal.error_line(
             f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
         )
         try:
             sys.stdout.flush()
-        except OSError:  # This is what failed, and Python would try it again as it exits.
+        except OSError:
+            # Standard output is what failed. Closing it stops Python from flushing it again at exit.
             with contextlib.suppress(OSError):
                 sys.stdout.close()
     finally:

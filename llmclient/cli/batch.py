@@ -47,28 +47,33 @@ if TYPE_CHECKING:
 _KEYS = ("id", "prompt", "messages", "system")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
+_START = b'{"line":'
+
 
 class Row(NamedTuple):
+    """One line of the input."""
+
     line: int  # From 1.
     value: Any
     problem: str | None  # Why it is not JSON.
 
     def fingerprint(self, system: str | None) -> str:
-        """Of what is asked, however the file spaces or orders it."""
+        """A hash of what the line asks, which ignores spacing and the order of keys."""
         return hashlib.sha256(json.dumps([self.value, system], sort_keys=True).encode()).hexdigest()[:16]
 
     def labels(self) -> dict[str, Any]:
-        """What goes along to the result."""
+        """The line's `id` and extra keys, which are copied to its result."""
         fields = self.value if isinstance(self.value, dict) else {}
         extra = {key: value for key, value in fields.items() if key not in _KEYS}
         return {"id": fields.get("id"), **({"extra": extra} if extra else {})}
 
     def prompt(self) -> list[ChatMessage]:
+        """The line's messages. Raises `InvalidRequestError` if it is not a valid prompt."""
         if self.problem is not None:
             raise InvalidRequestError(self.problem)
         fields = self.value if isinstance(self.value, dict) else {"prompt": self.value}
         for key in fields.keys() - _KEYS:
-            # Copying these to the result, as other keys are, would pass for obeying them.
+            # An option is refused. If it were copied to the result, it would seem to have been applied.
             if key == "model" or key in Options.__annotations__:
                 raise InvalidRequestError(f"{key!r} cannot be set for one line: set it for the whole batch")
             near = nearest(key.strip().lower(), _KEYS[1:], cutoff=0.8)
@@ -83,7 +88,10 @@ class Row(NamedTuple):
 
 
 class Rows:
-    """Can be read again and again, in constant memory. `identity` is that of the file or pipe as given."""
+    """The input's lines, which can be read many times in constant memory.
+
+    `identity` is the status of the file or pipe as it was given, before any copy was made.
+    """
 
     def __init__(self, name: str, file: BinaryIO, identity: os.stat_result) -> None:
         self.name = name
@@ -123,7 +131,7 @@ def _parse_row(number: int, text: str) -> Row:
         )
     except (ValueError, RecursionError):
         return Row(number, None, "the line has too long a number, or is nested too deeply")
-    if _depth(value) > 100:  # It would be read here, and then overflow the stack when written.
+    if _depth(value) > 100:  # A deeper value would overflow the stack when it is written.
         return Row(number, None, "the line is nested too deeply")
     return Row(number, value, None)
 
@@ -152,44 +160,43 @@ def open_rows(path: str) -> Iterator[Rows]:
         yield Rows("standard input" if path == "-" else path, file, identity)
 
 
-_START = b'{"line":'
-
-
 class Results:
-    """Writes to standard output, and so knows of no earlier run."""
+    """Writes results to standard output, where there is no earlier run to resume."""
 
     def fingerprint(self, line: int) -> str | None:
-        """That of the input which this line was answered for, if it was."""
+        """The fingerprint that was saved with this line's answer, or None if it has no answer."""
         return None
 
     def first_after(self, line: int) -> int | None:
-        """The next line that has an answer."""
+        """The number of the next line that has an answer, or None."""
         return None
 
     def begin(self) -> None:
-        """Nothing is changed before this."""
+        """Prepare for writing. The output is not changed before this is called."""
 
     def add(self, record: dict[str, Any]) -> None:
         terminal.write(terminal.json_line(record))
 
 
 class ResultFile(Results):
+    """Appends results to a file, and indexes the answers that earlier runs left in it."""
+
     def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
         import sqlite3  # Imported here so that the other commands start sooner.
 
         self._path, self._stack = path, stack
         self._file = self._open_locked(path, "a+b")
-        # With no name it is a temporary file, so memory does not grow with the job.
+        # SQLite keeps a database with no name in a temporary file, so memory use stays constant.
         self._index = stack.enter_context(contextlib.closing(sqlite3.connect("")))
         self._index.execute("CREATE TABLE answered (line INTEGER PRIMARY KEY, fingerprint TEXT)")
-        self._is_tidy = True
+        self._is_clean = True
         for text, record in self._read():
             if record is not None and record["error"] is None:
                 self._index.execute(
                     "REPLACE INTO answered VALUES (?, ?)", (record["line"], record["fingerprint"])
                 )
             if record is None or record["error"] is not None or not text.endswith(b"\n"):
-                self._is_tidy = False
+                self._is_clean = False
 
     def fingerprint(self, line: int) -> str | None:
         found = self._index.execute("SELECT fingerprint FROM answered WHERE line = ?", (line,)).fetchone()
@@ -201,7 +208,7 @@ class ResultFile(Results):
 
     def begin(self) -> None:
         """Drop the failures, which are about to be tried again, and a line that a kill cut short."""
-        if self._is_tidy:
+        if self._is_clean:
             return
         real = Path(os.path.realpath(self._path))
         with atomic_write(real) as temporary:
@@ -259,7 +266,7 @@ def _is_json(text: bytes) -> bool:
 
 @contextlib.contextmanager
 def open_results(path: str | None, source: os.stat_result) -> Iterator[Results]:
-    """`source` is the input, which must never be written to."""
+    """Open the output. `source` is the status of the input, which must never be written to."""
     to_stdout = path in (None, "-")
     with contextlib.suppress(FileNotFoundError):
         target = os.fstat(1) if to_stdout else os.stat(str(path))
@@ -271,7 +278,9 @@ def open_results(path: str | None, source: os.stat_result) -> Iterator[Results]:
         yield Results() if to_stdout else ResultFile(str(path), stack)
 
 
-class Tally:
+class BatchProgress:
+    """Counts a batch's results, for the progress bar and the final summary."""
+
     def __init__(self, total: int, earlier: int) -> None:
         self.total, self.earlier = total, earlier
         self.answered = self.failed = 0
@@ -337,37 +346,40 @@ def batch(
     with open_rows(file) as rows, open_results(output, rows.identity) as results:
         job = _Job(rows, results, system)
         has_bar = sys.stderr.isatty() and (output not in (None, "-") or not sys.stdout.isatty())
-        with job.tally.bar() if has_bar else contextlib.nullcontext():
+        with job.progress.bar() if has_bar else contextlib.nullcontext():
             refusal = asyncio.run(job.run(client, concurrency, settings))
         if rows.has_changed():
             raise InvalidRequestError(f"{rows.name} changed while it was being read: run the batch again")
     if refusal is not None:
         advice = "" if output in (None, "-") else " Mend that, and run the same command to resume."
-        terminal.complain(
+        terminal.error_line(
             f"stopped, since no provider's key or account works: {terminal.one_line(refusal)}. "
-            f"{job.tally.counts()}.{advice}"
+            f"{job.progress.counts()}.{advice}"
         )
         raise typer.Exit(1)
-    if job.tally.failed:
-        terminal.complain(job.tally.summary())
+    if job.progress.failed:
+        terminal.error_line(job.progress.summary())
         raise typer.Exit(1)
-    terminal.remark(job.tally.summary())
+    terminal.notice(job.progress.summary())
 
 
 class _Job:
+    """One run of a batch, which sends the lines that have no answer yet."""
+
     def __init__(self, rows: Rows, results: Results, system: str | None) -> None:
         self._rows, self._results, self._system = rows, results, system
         self._in_flight: dict[int, Row] = {}
         total = earlier = 0
-        for _, is_answered in self._compared():  # All of it, before anything is sent or written.
+        # The whole input is checked before anything is sent or written.
+        for _, is_answered in self._rows_with_status():
             total += 1
             earlier += is_answered
-        self.tally = Tally(total, earlier)
+        self.progress = BatchProgress(total, earlier)
 
     async def run(
         self, client: LlmClient, concurrency: int, settings: dict[str, Any]
     ) -> ProviderError | None:
-        """Give the error that stopped the batch, if no key or account worked."""
+        """Send the lines. If no key or account works, stop and return the error that says so."""
         async with client, client.generate_many(self._prompts(), concurrency=concurrency, **settings) as bulk:
             try:
                 async for result in bulk:
@@ -377,9 +389,9 @@ class _Job:
         return None
 
     async def _prompts(self) -> AsyncIterator[Prompt]:
-        self._results.begin()  # Only now, when the options and the keys have passed.
+        self._results.begin()  # By now the options and the keys have been checked.
         indexes = itertools.count()
-        for row, is_answered in self._compared():
+        for row, is_answered in self._rows_with_status():
             if row.line % 100 == 0:
                 await asyncio.sleep(0)  # A long run of answered lines must not hold up calls, or Ctrl-C.
             if is_answered:
@@ -392,20 +404,22 @@ class _Job:
                 self._in_flight[next(indexes)] = row
                 yield prompt
 
-    def _compared(self) -> Iterator[tuple[Row, bool]]:
-        """Each row, and whether it has an answer. Every answer must still have the row that it was for."""
-        due = self._results.first_after(0)
+    def _rows_with_status(self) -> Iterator[tuple[Row, bool]]:
+        """Yield each row, and whether it has an answer. Raises if an answered row has changed."""
+        next_answered = self._results.first_after(0)
         for row in self._rows:
-            if due is None or row.line < due:
+            if next_answered is None or row.line < next_answered:
                 yield row, False
-            elif row.line == due and row.fingerprint(self._system) == self._results.fingerprint(due):
-                due = self._results.first_after(due)
+            elif row.line == next_answered and row.fingerprint(self._system) == self._results.fingerprint(
+                next_answered
+            ):
+                next_answered = self._results.first_after(next_answered)
                 yield row, True
             else:
                 break
-        if due is not None:
+        if next_answered is not None:
             raise InvalidRequestError(
-                f"line {due} of {self._rows.name}, or --system, has changed since it was answered: "
+                f"line {next_answered} of {self._rows.name}, or --system, has changed since it was answered: "
                 "put it back, or name another output. To drop a failed line, leave it blank"
             )
 
@@ -420,5 +434,5 @@ class _Job:
             }
         )
         if response is not None and response.finish_reason in ("length", "content_filter"):
-            self.tally.incomplete += 1
-        self.tally.add(row.line, getattr(response or error, "attempts", ()), error)
+            self.progress.incomplete += 1
+        self.progress.add(row.line, getattr(response or error, "attempts", ()), error)

@@ -31,6 +31,30 @@ from llmclient.cli import options, terminal
 from llmclient.cli.options import attachment, read_turn, user_turn
 from llmclient.cli.terminal import error_record, response_record
 
+_ENDINGS = {
+    "length": "the answer was cut short at the token limit; --max-tokens raises it",
+    "content_filter": "the provider refused or filtered the answer",
+}
+
+_CHAT_HELP = '/attach FILE, /clear, /exit. """ starts and ends several lines. Ctrl-C stops an answer.'
+_FENCE = '"""'
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{1000,}")
+
+_ADVICE: dict[type[LlmError], str] = {
+    llmclient.ConfigurationError: "Mend that setting. Nothing was sent.",
+    llmclient.AuthenticationError: "Check that the key is current, and that it may use this model.",
+    llmclient.BillingError: "Add credit to the account, or raise its quota.",
+    llmclient.RateLimitError: "Wait and try again. If it goes on, set limits for this provider.",
+    llmclient.ModelNotFoundError: "Check the model's id against `llmclient models`, and the base URL.",
+    llmclient.ProviderTimeoutError: "Check the network, or raise --timeout if the model is still loading.",
+    llmclient.InvalidResponseError: "Check that the base URL is an API's, in this vendor's format.",
+    llmclient.BadRequestError: "Compare `llmclient preview` with what this provider takes.",
+    llmclient.UnavailableError: "The fault is the provider's. Try later, and keep a fallback in the chain.",
+    LlmError: "Run `llmclient preview` to see what is sent.",
+}
+_UNREACHABLE_ADVICE = "Check that the server is running, and the base URL and any proxy."
+
 
 def ask(
     prompt: options.Words = None,
@@ -55,13 +79,8 @@ async def _show_record(client: LlmClient, prompt: Prompt, settings: dict[str, An
         terminal.write(terminal.json_line(response_record(await client.generate(prompt, **settings))))
 
 
-_ENDINGS = {
-    "length": "the answer was cut short at the token limit; --max-tokens raises it",
-    "content_filter": "the provider refused or filtered the answer",
-}
-
-
 async def show_answer(client: LlmClient, prompt: Prompt, options: dict[str, Any]) -> Response[Any]:
+    """Print an answer as it arrives, and then any warnings about it. Return the whole response."""
     last, held = "\n", ""
     try:
         async with client, client.generate_stream(prompt, **options) as stream:
@@ -71,13 +90,13 @@ async def show_answer(client: LlmClient, prompt: Prompt, options: dict[str, Any]
                 terminal.write(text := text.removesuffix(held))
                 last = text or last
     finally:
-        if not last.endswith("\n"):  # So that an error, or the shell's prompt, starts a line.
+        if not last.endswith("\n"):  # Start a new line for an error or the shell's prompt.
             terminal.write("\n")
     response: Response[Any] = stream.response
     if ending := _ENDINGS.get(response.finish_reason):
-        terminal.remark(f"llmclient: {ending}", "yellow")
+        terminal.notice(f"llmclient: {ending}", "yellow")
     for problem in dict.fromkeys(str(attempt.error) for attempt in response.attempts if attempt.error):
-        terminal.remark(f"passed over {problem}")
+        terminal.notice(f"passed over {problem}")
     if sys.stdout.isatty() and sys.stderr.isatty():
         _show_source(response)
     return response
@@ -87,11 +106,7 @@ def _show_source(response: Response[Any]) -> None:
     facts = [response.provider, response.model, f"{response.latency_ms / 1000:.1f} s"]
     if (tokens := response.usage.total_tokens) is not None:
         facts.append(f"{tokens:,} tokens")
-    terminal.remark(" · ".join(facts))
-
-
-_CHAT_HELP = '/attach FILE, /clear, /exit. """ starts and ends several lines. Ctrl-C stops an answer.'
-_FENCE = '"""'
+    terminal.notice(" · ".join(facts))
 
 
 def chat(
@@ -106,12 +121,12 @@ def chat(
     """Hold a conversation. When input is piped, each line is a turn."""
     client = options.make_client(provider, config)
     settings = options.call_options(system, max_tokens, temperature, reasoning, timeout)
-    client.preview("?", **settings)  # A wrong option is better known before anything is typed.
+    client.preview("?", **settings)  # Report a wrong option before anything is typed.
     typed = sys.stdin.isatty()
     history: list[ChatMessage] = []
     attached: list[Text | Media] = []
     if typed:
-        terminal.remark(_CHAT_HELP)
+        terminal.notice(_CHAT_HELP)
     for text in _turns(typed):
         command, _, argument = text.partition(" ")
         try:
@@ -122,30 +137,32 @@ def chat(
             elif command == "/attach" and argument:
                 attached.append(attachment(argument.strip().strip("'\"")))
             elif re.fullmatch(r"/[a-z?]+", text):
-                terminal.remark(_CHAT_HELP)
+                terminal.notice(_CHAT_HELP)
             else:
                 turn, attached = user_turn(text, attached), []
-                # A loop for each turn, since one that stood still at the prompt would keep dead connections.
+                # Each turn has its own event loop. A loop that was paused during `input` would hold
+                # connections that the server has closed.
                 response = asyncio.run(show_answer(client, [*history, turn], settings))
                 history += [turn, response.message]
         except KeyboardInterrupt:
             if not typed:
                 raise
-            terminal.remark("stopped; that turn is left out of the conversation")
+            terminal.notice("stopped; that turn is left out of the conversation")
         except LlmError as error:
-            # A script's later turns would go on without this one.
+            # With piped input, the later turns would continue without this one, so stop.
             if not typed or isinstance(error, ConfigurationError):
                 raise
-            terminal.complain(error)
+            terminal.error_line(error)
 
 
 def _turns(typed: bool) -> Iterator[str]:
+    """Yield each turn of the input. `typed` says that it comes from a terminal."""
     if typed:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  It gives `input` editing and history.
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
-    lines: list[str] | None = None  # Between fences.
+    lines: list[str] | None = None  # The lines so far, while a multi-line turn is open.
     with contextlib.suppress(EOFError):
         while True:
             line = _read_line(typed, "> " if lines is None else ". ")
@@ -170,14 +187,11 @@ def _read_line(typed: bool, mark: str) -> str:
         line = input(mark if shows_mark else "")
     except (EOFError, KeyboardInterrupt):
         if typed:
-            typer.echo(err=True)  # So that the shell's prompt starts a line.
+            typer.echo(err=True)  # Start a new line for the shell's prompt.
         raise
     if not typed and re.search("[\0\udc80-\udcff]", line):
         raise ConfigurationError("standard input is not UTF-8 text")
     return line
-
-
-_BASE64 = re.compile(r"[A-Za-z0-9+/]{1000,}")
 
 
 def preview(
@@ -217,21 +231,6 @@ def _show_preview(one: Preview) -> None:
         terminal.write(f"note: {note.message} ({note.code})\n", "yellow")
 
 
-_ADVICE: dict[type[LlmError], str] = {
-    llmclient.ConfigurationError: "Mend that setting. Nothing was sent.",
-    llmclient.AuthenticationError: "Check that the key is current, and that it may use this model.",
-    llmclient.BillingError: "Add credit to the account, or raise its quota.",
-    llmclient.RateLimitError: "Wait and try again. If it goes on, set limits for this provider.",
-    llmclient.ModelNotFoundError: "Check the model's id against `llmclient models`, and the base URL.",
-    llmclient.ProviderTimeoutError: "Check the network, or raise --timeout if the model is still loading.",
-    llmclient.InvalidResponseError: "Check that the base URL is an API's, in this vendor's format.",
-    llmclient.BadRequestError: "Compare `llmclient preview` with what this provider takes.",
-    llmclient.UnavailableError: "The fault is the provider's. Try later, and keep a fallback in the chain.",
-    LlmError: "Run `llmclient preview` to see what is sent.",
-}
-_UNREACHED = "Check that the server is running, and the base URL and any proxy."
-
-
 def check(
     provider: options.Providers = None,
     config: options.Config = None,
@@ -249,7 +248,7 @@ def check(
             numbers=["Latency"],
         )
     if failed := sum(not row.ok for row in rows):
-        terminal.complain(f"{failed} of {len(rows)} providers failed")
+        terminal.error_line(f"{failed} of {len(rows)} providers failed")
         raise typer.Exit(1)
 
 
@@ -260,7 +259,7 @@ async def _check(client: LlmClient, timeout: float | None) -> list[Check]:
 
 def _advice(error: LlmError) -> str:
     if isinstance(error, llmclient.UnavailableError) and error.status is None:
-        return _UNREACHED
+        return _UNREACHABLE_ADVICE
     return next(advice for kind, advice in _ADVICE.items() if isinstance(error, kind))
 
 
@@ -306,7 +305,7 @@ def models(
             numbers=["Input tokens", "Output tokens"],
         )
     if errors := [error for error in lists if isinstance(error, LlmError)]:
-        terminal.complain("; ".join(map(str, errors)))
+        terminal.error_line("; ".join(map(str, errors)))
         raise typer.Exit(1)
 
 

@@ -14,14 +14,6 @@ import typer
 from llmclient import ChatMessage, ConfigurationError, InvalidRequestError, LlmClient, Media, Text
 from llmclient.cli import terminal
 
-
-class Effort(StrEnum):
-    off = "off"
-    low = "low"
-    medium = "medium"
-    high = "high"
-
-
 Providers = Annotated[
     list[str] | None,
     typer.Option(
@@ -39,9 +31,22 @@ Attachments = Annotated[
 System = Annotated[str | None, typer.Option("--system", "-s", metavar="TEXT", help="The system prompt.")]
 MaxTokens = Annotated[int | None, typer.Option(metavar="N", help="The most tokens in an answer.")]
 Temperature = Annotated[float | None, typer.Option(metavar="N", help="From 0 to 2.")]
-Reasoning = Annotated[Effort | None, typer.Option(metavar="LEVEL", help="off, low, medium or high.")]
+
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="For each attempt.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_NOTICE_AFTER = 2  # Seconds.
+_WAITING = "llmclient: waiting for standard input to end; if there is none, run the command with < /dev/null"
+
+
+class Effort(StrEnum):
+    off = "off"
+    low = "low"
+    medium = "medium"
+    high = "high"
+
+
+Reasoning = Annotated[Effort | None, typer.Option(metavar="LEVEL", help="off, low, medium or high.")]
 
 
 def read_setup(providers: list[str] | None, config: str | None) -> dict[str, Any]:
@@ -81,27 +86,23 @@ def call_options(
     }
 
 
-_PATIENCE = 2  # Seconds.
-_WAITING = "llmclient: waiting for standard input to end; if there is none, run the command with < /dev/null"
-
-
 def read_input(asked_for: bool) -> bytes:
     """All that is piped in. A terminal is read only when the user asked for that with `-`."""
     if sys.stdin is None or (sys.stdin.isatty() and not asked_for):
         return b""
     # A slow pipeline looks the same as a pipe that a job runner left open and will never write to.
     # Giving up on it would send a prompt without its input, so we wait and say why.
-    notice = threading.Timer(_PATIENCE, terminal.remark, [_WAITING])
+    timer = threading.Timer(_NOTICE_AFTER, terminal.notice, [_WAITING])
     if not asked_for:
-        notice.start()
+        timer.start()
     try:
         return sys.stdin.buffer.read()
     finally:
-        notice.cancel()
+        timer.cancel()
 
 
 def read_turn(words: list[str] | None, attachments: list[str] | None) -> ChatMessage:
-    """Piped text goes before the question, where models make the best use of it."""
+    """Build the user's turn. Piped text goes before the question, where models make the best use of it."""
     parts = [attachment(source) for source in attachments or ()]
     words = words or []
     question = " ".join(word for word in words if word != "-")
@@ -118,7 +119,7 @@ def user_turn(text: str, parts: Sequence[Text | Media]) -> ChatMessage:
 
 
 def attachment(source: str) -> Text | Media:
-    """A text file is sent as text, which every provider takes."""
+    """A file or a URL as a part. A text file is sent as text, which every provider takes."""
     if re.match(r"[a-z][a-z0-9]+://|data:", source):
         return Media.from_url(source)
     path = Path(os.path.expanduser(source))
@@ -132,7 +133,7 @@ def attachment(source: str) -> Text | Media:
         if (media := Media.from_path(path)).kind in ("image", "pdf", "audio", "video"):
             return media
     except InvalidRequestError:
-        pass  # Its advice is for Python callers.
+        pass  # That error's advice is for Python callers, so the one below replaces it.
     raise InvalidRequestError(f"{source} is not an image, a PDF, audio, video or UTF-8 text")
 
 

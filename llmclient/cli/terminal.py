@@ -18,41 +18,46 @@ if TYPE_CHECKING:
 
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_RAW_IN_JSON = re.compile(
-    r"[\x7f-\x9f\u2028\u2029]"
-)  # Controls, and what some readers take for a line's end.
+# JSON allows these unescaped, but they are control characters or look like a line's end to some readers.
+_RAW_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029]")
 
 
-def harmless(text: str) -> str:
-    """Spell out control characters. In a pipe too, since `tee` or a log brings them to a terminal."""
+def escape_controls(text: str) -> str:
+    """Escape control characters, even for a pipe, since `tee` or a log can bring them to a terminal."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
 
 
 def one_line(value: object) -> str:
+    """A value or an error as one line of safe text."""
     if isinstance(value, AllProvidersFailedError):
         value = f"all {len(value.errors)} providers failed: {'; '.join(map(str, value.errors))}"
-    return harmless(" ".join(str(value).split()))
+    return escape_controls(" ".join(str(value).split()))
 
 
 def json_line(value: Any) -> str:
-    """The exact text, with every control character escaped."""
+    """A value as one line of JSON, with every control character escaped."""
     return _RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", codec.to_text(value)) + "\n"
 
 
 def write(text: str, style: str = "") -> None:
-    _print(sys.stdout, harmless(text), style)
+    _print(sys.stdout, escape_controls(text), style)
 
 
-def remark(text: object, style: str = "dim") -> None:
+def notice(text: object, style: str = "dim") -> None:
+    """Print one line to standard error."""
     _print(sys.stderr, f"{one_line(text)}\n", style)
 
 
-def complain(problem: object) -> None:
-    remark(f"llmclient: {one_line(problem)}", "red")
+def error_line(problem: object) -> None:
+    """Print a problem to standard error, after the command's name."""
+    notice(f"llmclient: {one_line(problem)}", "red")
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]], numbers: Collection[str] = ()) -> None:
-    """In a pipe: tab-separated, with no headings. On a terminal, empty columns are left out."""
+    """Print a table, with the columns named in `numbers` aligned to the right.
+
+    A pipe gets tab-separated rows with no headings. On a terminal, empty columns are left out.
+    """
     cells = [["" if cell is None else one_line(cell) for cell in row] for row in rows]
     if not sys.stdout.isatty():
         write("".join("\t".join(row) + "\n" for row in cells))
@@ -93,6 +98,7 @@ def error_record(error: Exception | None) -> dict[str, Any] | None:
 
 
 def response_record(response: Response[Any]) -> dict[str, Any]:
+    """A response as JSON values. Its headers are left out, because they can identify an account."""
     cost = response.cost
     return {
         "content": response.content,

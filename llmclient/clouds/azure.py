@@ -9,8 +9,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 from msgspec.structs import replace
 
-from llmclient.clouds.base import NOWHERE, Cloud, label, segment, setting
-from llmclient.clouds.credentials import CloudAuthorizer, Identity, bearer, not_renewed, summary
+from llmclient.clouds.base import UNSET_URL, Cloud, host_label, path_segment, setting
+from llmclient.clouds.credentials import CloudAuthorizer, Identity, bearer, renewal_error, summary
 from llmclient.errors import ConfigurationError, LlmError
 from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.openai_chat import OpenAIChat
@@ -18,9 +18,31 @@ from llmclient.formats.openai_responses import OpenAIResponses
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.vendors import OPENAI, Endpoint, Vendor
 
+_TOKEN_VARIABLE = "AZURE_OPENAI_AD_TOKEN"
+
+AZURE = Vendor(
+    "azure",
+    "openai-responses",
+    UNSET_URL,
+    (_TOKEN_VARIABLE, "AZURE_OPENAI_API_KEY"),
+    "AZURE_OPENAI_ENDPOINT",
+    home_quirks={"schema": OPENAI.home_quirks["schema"]},
+    other_hosts=r"[a-z0-9-]+\.(openai|cognitiveservices|services\.ai)\.azure\.com",
+    price_list="azure",
+)
+FOUNDRY = Vendor(
+    "foundry",
+    "anthropic",
+    UNSET_URL,
+    ("ANTHROPIC_FOUNDRY_API_KEY",),
+    "ANTHROPIC_FOUNDRY_BASE_URL",
+    other_hosts=AZURE.other_hosts,
+    price_list="azure",
+)
+
 
 class AzureIdentity(Identity):
-    """Its details are the token's scope, and the variable that would hold a key instead."""
+    """Entra tokens. `details` holds the token's scope, and the variable that could hold a key instead."""
 
     extra = "azure"
     modules = ("azure.identity",)
@@ -35,7 +57,7 @@ class AzureIdentity(Identity):
         self._source = source
         return bearer(token.token), token.expires_on - time.time()
 
-    def explain(self, error: Exception) -> LlmError:
+    def translate_error(self, error: Exception) -> LlmError:
         from azure.core.exceptions import ServiceRequestError, ServiceResponseError
         from azure.identity import CredentialUnavailableError
 
@@ -47,35 +69,14 @@ class AzureIdentity(Identity):
             )
         cause = error.__cause__ or error
         status = getattr(error, "status_code", None) or 0
-        return not_renewed(
+        return renewal_error(
             error, status >= 500 or isinstance(cause, ServiceRequestError | ServiceResponseError)
         )
 
 
-_TOKEN_VARIABLE = "AZURE_OPENAI_AD_TOKEN"
-
-AZURE = Vendor(
-    "azure",
-    "openai-responses",
-    NOWHERE,
-    (_TOKEN_VARIABLE, "AZURE_OPENAI_API_KEY"),
-    "AZURE_OPENAI_ENDPOINT",
-    home_quirks={"schema": OPENAI.home_quirks["schema"]},
-    other_hosts=r"[a-z0-9-]+\.(openai|cognitiveservices|services\.ai)\.azure\.com",
-    price_list="azure",
-)
-FOUNDRY = Vendor(
-    "foundry",
-    "anthropic",
-    NOWHERE,
-    ("ANTHROPIC_FOUNDRY_API_KEY",),
-    "ANTHROPIC_FOUNDRY_BASE_URL",
-    other_hosts=AZURE.other_hosts,
-    price_list="azure",
-)
-
-
 class _Entra(Cloud):
+    """An adapter that takes either an API key or a Microsoft Entra token."""
+
     scope: ClassVar[str]
     key_headers: ClassVar[tuple[str, ...]]
 
@@ -88,7 +89,9 @@ class _Entra(Cloud):
         super().__init__(model, credentials, **options)
 
     def new_authorizer(self) -> CloudAuthorizer:
-        return CloudAuthorizer(AzureIdentity(self._credentials, self.scope, self._row.key_variables[-1]))
+        return CloudAuthorizer(
+            AzureIdentity(self._credentials, self.scope, self._base_vendor.key_variables[-1])
+        )
 
     def auth_headers(self, key: str) -> dict[str, str]:
         return (
@@ -107,7 +110,7 @@ class _AzureOpenAI(_Entra):
     own_suffix = r"/openai(/v1|/deployments/[^/]+)?(/chat/completions|/responses)?"
     scope = "https://cognitiveservices.azure.com/.default"
     key_headers = ("api-key",)
-    is_dated = False  # Its paths are the older ones, which take an API version.
+    is_dated = False  # Whether it uses the older paths, which take a dated API version.
 
     def __init__(
         self,
@@ -129,15 +132,15 @@ class _AzureOpenAI(_Entra):
     def keywords(self) -> dict[str, Any]:
         return {**super().keywords(), "api_version": self._version}
 
-    def place(self) -> Endpoint:
-        endpoint = self.at(NOWHERE)
-        if endpoint.base_url == NOWHERE:
+    def build_endpoint(self) -> Endpoint:
+        endpoint = self.endpoint_at(UNSET_URL)
+        if endpoint.base_url == UNSET_URL:
             self.missing = "has no endpoint: set AZURE_OPENAI_ENDPOINT, or pass base_url="
-        spelt = urlsplit(setting(self._given_url, self._row.url_variable or "") or "").path
-        named = re.search(r"/openai/deployments/([^/]+)", spelt)
+        given_path = urlsplit(setting(self._given_url, self._base_vendor.url_variable or "") or "").path
+        named = re.search(r"/openai/deployments/([^/]+)", given_path)
         if named and unquote(named[1]) != self.model:
             raise ConfigurationError(f"the Azure URL names another deployment than {self.model!r}")
-        says_v1 = re.search(r"/v1(/|$)", spelt) is not None
+        says_v1 = re.search(r"/v1(/|$)", given_path) is not None
         version = self._version if says_v1 else setting(self._version, "OPENAI_API_VERSION")
         query = endpoint.query
         if version not in (None, "v1") and "api-version=" not in query:
@@ -146,17 +149,17 @@ class _AzureOpenAI(_Entra):
         if not self.is_dated:
             root = "" if endpoint.base_url.endswith("/v1") else "/openai/v1"
         elif self.format == "openai-chat":
-            root = f"/openai/deployments/{segment(self.model, 'deployment')}"
+            root = f"/openai/deployments/{path_segment(self.model, 'deployment')}"
         else:
             root = "/openai"
         return replace(endpoint, base_url=endpoint.base_url + root, query=query)
 
     def address(self, path: str) -> str:
-        """Of the dated paths, the list of models is the resource's, and embeddings are a deployment's."""
+        """With a dated API version, `/models` is under the resource and `/embeddings` under a deployment."""
         url = super().address(path)
         if not self.is_dated or not path.startswith(("/models", "/embeddings")):
             return url
-        deployment = f"/deployments/{segment(self.model, 'deployment')}"
+        deployment = f"/deployments/{path_segment(self.model, 'deployment')}"
         root = self.base_url.removesuffix(deployment) + (deployment if path == "/embeddings" else "")
         return root + url.removeprefix(self.base_url)
 
@@ -165,11 +168,11 @@ class _AzureOpenAI(_Entra):
 
 
 class AzureChat(_AzureOpenAI, OpenAIChat):
-    pass
+    """Azure OpenAI through Chat Completions."""
 
 
 class AzureResponses(_AzureOpenAI, OpenAIResponses):
-    pass
+    """Azure OpenAI through the Responses API."""
 
 
 class Foundry(_Entra, Anthropic):
@@ -192,11 +195,13 @@ class Foundry(_Entra, Anthropic):
         self._resource = setting(resource)
         super().__init__(model, credentials, **options)
 
-    def place(self) -> Endpoint:
+    def build_endpoint(self) -> Endpoint:
         resource = setting(self._resource, "ANTHROPIC_FOUNDRY_RESOURCE")
-        home = f"https://{label(resource, 'resource')}.services.ai.azure.com" if resource else NOWHERE
-        endpoint = self.at(home, url_variable=None if self._resource else self._row.url_variable)
-        if endpoint.base_url == NOWHERE:
+        home = f"https://{host_label(resource, 'resource')}.services.ai.azure.com" if resource else UNSET_URL
+        endpoint = self.endpoint_at(
+            home, url_variable=None if self._resource else self._base_vendor.url_variable
+        )
+        if endpoint.base_url == UNSET_URL:
             self.missing = "has no resource: set ANTHROPIC_FOUNDRY_RESOURCE, or pass resource= or base_url="
         is_bare = endpoint.at_home and endpoint.base_url.endswith(endpoint.host)
         return replace(endpoint, base_url=f"{endpoint.base_url}/anthropic") if is_bare else endpoint

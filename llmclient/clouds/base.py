@@ -15,42 +15,43 @@ from llmclient.errors import ConfigurationError
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.vendors import Endpoint, Vendor, locate
 
-NOWHERE = "https://unset.invalid"  # Stands for a host that a missing setting would have named.
+UNSET_URL = "https://unset.invalid"  # A placeholder for the URL while a setting that it needs is missing.
 _TOKEN_STARTS = ("eyJ", "ya29.")  # A JWT, and Google's OAuth token.
 
 
 class Cloud(Provider):
-    """Goes before a format's adapter in a class's bases.
+    """The base of the clouds' adapters. List it before the format's adapter in a class's bases.
 
-    A cloud's URL is made of settings, which are read from the environment when keys are.
+    A cloud's URL is built from settings such as the region, which are read from the environment at the same
+    time as keys.
     """
 
     def __init__(self, model: str, credentials: Any, **options: Unpack[ProviderOptions]) -> None:
         if credentials is not None and options.get("api_key") is not None:
             raise ConfigurationError("give api_key or the cloud's credentials, not both")
         self._credentials = credentials
-        self._row = options.get("vendor") or self.vendor
+        self._base_vendor = options.get("vendor") or self.vendor
         super().__init__(model, **options)
 
-    def place(self) -> Endpoint:
-        """Read the settings, and find the endpoint with `self.at`. Set `self.missing` if one is lacking."""
+    def build_endpoint(self) -> Endpoint:
+        """Read the settings, and return the endpoint. Set `self.missing` if a setting is lacking."""
         raise NotImplementedError
 
     def new_authorizer(self) -> CloudAuthorizer:
         raise NotImplementedError
 
-    def at(self, home: str, **changes: Any) -> Endpoint:
-        """The endpoint, if this is the cloud's own URL for the settings."""
+    def endpoint_at(self, home: str, **changes: Any) -> Endpoint:
+        """The endpoint to use, given that `home` is the cloud's own URL. `changes` are `Vendor` fields."""
         if self._credentials is not None:
             changes["key_variables"] = ()
-        self.vendor: Vendor = replace(self._row, base_url=home, **changes)
+        self.vendor: Vendor = replace(self._base_vendor, base_url=home, **changes)
         return locate(self.vendor, self._given_url, self.own_suffix)
 
     def find_endpoint(self) -> Endpoint:
         self.missing = None
-        endpoint = self.place()
+        endpoint = self.build_endpoint()
         if isinstance(self.authorizer, CloudAuthorizer | None):
-            # The machine's own identity goes only where the environment's key may.
+            # The machine's own credentials go only to hosts that are trusted with the environment's key.
             allowed = endpoint.trusted or self._credentials is not None
             self.authorizer = self.new_authorizer() if allowed else None
         return endpoint
@@ -75,7 +76,7 @@ class Cloud(Provider):
 
     def is_token(self, key: str) -> bool:
         """Whether this is an OAuth token, which goes in another header than an API key."""
-        if key == MASK:  # In a preview.
+        if key == MASK:  # A preview masks the key, so its kind is told from where it came.
             return self.api_key is None and not setting(None, *self.vendor.key_variables)
         return key.startswith(_TOKEN_STARTS)
 
@@ -92,15 +93,15 @@ def is_on(variable: str) -> bool:
     return (setting(None, variable) or "").lower() in ("true", "1")
 
 
-def label(text: str, what: str) -> str:
-    """Text that goes into a host name, where nothing can be escaped."""
+def host_label(text: str, what: str) -> str:
+    """Check text that goes into a host name, where nothing can be escaped."""
     if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", text):
         raise ConfigurationError(f"the {what} must be only letters, digits and hyphens")
     return text.lower()
 
 
-def segment(text: str, what: str, safe: str = "") -> str:
-    """Text as one segment of a path."""
+def path_segment(text: str, what: str, safe: str = "") -> str:
+    """Escape text as one segment of a URL's path."""
     if text in (".", "..") or not text.isprintable():
         raise ConfigurationError(f"{text!r} is not a {what}")
     return quote(text, safe)

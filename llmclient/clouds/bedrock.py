@@ -10,8 +10,8 @@ import re
 import shlex
 from typing import Any, Self, Unpack
 
-from llmclient.clouds.base import NOWHERE, Cloud, is_on, label, segment, setting
-from llmclient.clouds.credentials import CloudAuthorizer, Identity, not_renewed
+from llmclient.clouds.base import UNSET_URL, Cloud, host_label, is_on, path_segment, setting
+from llmclient.clouds.credentials import CloudAuthorizer, Identity, renewal_error
 from llmclient.core.http import HttpRequest, is_header_value
 from llmclient.errors import ConfigurationError, LlmError
 from llmclient.formats.bedrock import Converse
@@ -23,9 +23,31 @@ _NO_CREDENTIALS = (
     "(AWS_ACCESS_KEY_ID, AWS_PROFILE or a role), or pass api_key= or credentials="
 )
 
+# This is strict, because anyone can own a host such as `NAME.s3-...amazonaws.com`.
+_REGION = r"[a-z]{2,4}(?:-[a-z]+)+-\d+"
+_IN_HOST = re.compile(rf"bedrock-runtime(?:-fips)?\.({_REGION})\.")
+_IN_ARN = re.compile(r"arn:[^:]*:[^:]*:([^:]+):")
+# For each prefix of a region's name, its usual domain and its dual-stack domain.
+_DOMAINS = {
+    "cn-": ("amazonaws.com.cn", "api.amazonwebservices.com.cn"),
+    "eusc-": ("amazonaws.eu", "api.amazonwebservices.eu"),
+    "": ("amazonaws.com", "api.aws"),
+}
+_ANY_DOMAIN = "|".join(re.escape(domain) for pair in _DOMAINS.values() for domain in pair)
+
+BEDROCK = Vendor(
+    "bedrock",
+    "bedrock",
+    UNSET_URL,
+    ("AWS_BEARER_TOKEN_BEDROCK",),
+    "AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+    other_hosts=f"{_IN_HOST.pattern}({_ANY_DOMAIN})",
+    price_list="aws",
+)
+
 
 class AwsIdentity(Identity):
-    """Its one detail is the profile's name."""
+    """AWS credentials from botocore. `details` holds the profile's name."""
 
     extra = "bedrock"
     modules = ("botocore",)
@@ -35,7 +57,7 @@ class AwsIdentity(Identity):
     def fetch(self) -> tuple[Any, float]:
         import botocore.session
 
-        _signer()  # Imported here, off the event loop.
+        _signer()  # This imports botocore's signer now, while we are off the event loop.
         if self._source is None:
             found = self.given or botocore.session.Session(profile=self.details[0])
             self._source = found.get_credentials() if hasattr(found, "get_credentials") else found
@@ -53,7 +75,7 @@ class AwsIdentity(Identity):
         # botocore tells only whether credentials last a given time. It renews them in their last 15 minutes.
         return keys, next((seconds for seconds in (900, 300, 60) if not source.refresh_needed(seconds)), 0)
 
-    def explain(self, error: Exception) -> LlmError:
+    def translate_error(self, error: Exception) -> LlmError:
         from botocore import exceptions as aws
 
         wrong = aws.ProfileNotFound, aws.PartialCredentialsError, aws.ConfigParseError, aws.InvalidConfigError
@@ -63,12 +85,14 @@ class AwsIdentity(Identity):
             return ConfigurationError(f"{_NO_CREDENTIALS} ({type(error).__name__})")
         if isinstance(error, aws.ClientError):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
-            return not_renewed(error, status >= 500 or "Throttl" in str(error))
-        away = aws.ConnectionError, aws.HTTPClientError, aws.CredentialRetrievalError
-        return not_renewed(error, isinstance(error, away))
+            return renewal_error(error, status >= 500 or "Throttl" in str(error))
+        transient = aws.ConnectionError, aws.HTTPClientError, aws.CredentialRetrievalError
+        return renewal_error(error, isinstance(error, transient))
 
 
 class SigV4(CloudAuthorizer):
+    """Signs each request with AWS Signature Version 4."""
+
     def __init__(self, identity: AwsIdentity, region: str | None) -> None:
         super().__init__(identity)
         self._region = region
@@ -88,6 +112,8 @@ class SigV4(CloudAuthorizer):
 
 
 class _Unlogged(str):
+    """A string that hides its text when a log formats it."""
+
     def __str__(self) -> str:
         return "(not shown)"
 
@@ -121,7 +147,10 @@ def session_region(session: Any) -> str | None:
 
 
 def profile_region(profile: str | None) -> str | None:
-    """Read without botocore, which is slow to import and which a Bedrock API key does not need."""
+    """The region in a profile's files.
+
+    They are read without botocore, which is slow to import and which a Bedrock API key does not need.
+    """
     profile = setting(profile, "AWS_DEFAULT_PROFILE", "AWS_PROFILE") or "default"
     # As in botocore, the credentials file wins over the config file.
     if region := _regions("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials").get(profile):
@@ -145,32 +174,10 @@ def _regions(variable: str, usual_path: str) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=8)
 def _parse_regions(path: str, *version: int) -> dict[str, str]:
-    """A chain that is given for one call asks at every call, so a file is parsed only when it changes."""
+    """Parse a file once for each `version`, since a chain that is given per call asks at every call."""
     parser = configparser.RawConfigParser()
     parser.read(path)
     return {section: parser[section].get("region", "") for section in parser.sections()}
-
-
-_REGION = r"[a-z]{2,4}(?:-[a-z]+)+-\d+"  # Strict, since anyone can name a bucket at `NAME.s3-...`.
-_IN_HOST = re.compile(rf"bedrock-runtime(?:-fips)?\.({_REGION})\.")
-_IN_ARN = re.compile(r"arn:[^:]*:[^:]*:([^:]+):")
-# By how a region's name begins: the usual domain, and the one with IPv6.
-_DOMAINS = {
-    "cn-": ("amazonaws.com.cn", "api.amazonwebservices.com.cn"),
-    "eusc-": ("amazonaws.eu", "api.amazonwebservices.eu"),
-    "": ("amazonaws.com", "api.aws"),
-}
-_ANY_DOMAIN = "|".join(re.escape(domain) for pair in _DOMAINS.values() for domain in pair)
-
-BEDROCK = Vendor(
-    "bedrock",
-    "bedrock",
-    NOWHERE,
-    ("AWS_BEARER_TOKEN_BEDROCK",),
-    "AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
-    other_hosts=f"{_IN_HOST.pattern}({_ANY_DOMAIN})",
-    price_list="aws",
-)
 
 
 class Bedrock(Cloud, Converse):
@@ -214,22 +221,26 @@ class Bedrock(Cloud, Converse):
         own = {"region": self._given_region, "credentials": credentials, "profile": profile}
         return {**super().keywords(), **own}
 
-    def place(self) -> Endpoint:
-        segment(self.model, "model id")
-        variables = self._row.url_variable or "", "AWS_ENDPOINT_URL"
+    def build_endpoint(self) -> Endpoint:
+        path_segment(self.model, "model id")
+        variables = self._base_vendor.url_variable or "", "AWS_ENDPOINT_URL"
         variable = next((name for name in variables if setting(None, name)), None)
         if is_on("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"):
             variable = None
         # A regional host and an ARN each work in one region only, whatever the environment's default is.
-        named = _IN_HOST.search(self.at(NOWHERE, url_variable=variable).host) or _IN_ARN.match(self.model)
-        region = self._given_region or (named[1] if named else self._usual_region())
-        self.region = region and label(region, "region")
-        endpoint = self.at(_home(self.region) if self.region else NOWHERE, url_variable=variable)
-        if endpoint.base_url == NOWHERE:
+        named = _IN_HOST.search(self.endpoint_at(UNSET_URL, url_variable=variable).host) or _IN_ARN.match(
+            self.model
+        )
+        region = self._given_region or (named[1] if named else self._default_region())
+        self.region = region and host_label(region, "region")
+        endpoint = self.endpoint_at(
+            _default_url(self.region) if self.region else UNSET_URL, url_variable=variable
+        )
+        if endpoint.base_url == UNSET_URL:
             self.missing = "has no region: set AWS_REGION or the AWS profile's region, or pass region="
         return endpoint
 
-    def _usual_region(self) -> str | None:
+    def _default_region(self) -> str | None:
         credentials, profile = self._identity
         region = setting(session_region(credentials), "AWS_REGION", "AWS_DEFAULT_REGION")
         # A session has looked in its own profile, and another profile's region is not meant for it.
@@ -239,7 +250,7 @@ class Bedrock(Cloud, Converse):
         return SigV4(AwsIdentity(*self._identity), self.region)
 
 
-def _home(region: str) -> str:
+def _default_url(region: str) -> str:
     domains = next(pair for start, pair in _DOMAINS.items() if region.startswith(start))
     fips = "-fips" if is_on("AWS_USE_FIPS_ENDPOINT") else ""
     return f"https://bedrock-runtime{fips}.{region}.{domains[is_on('AWS_USE_DUALSTACK_ENDPOINT')]}"

@@ -20,6 +20,7 @@ _ADAPTERS: dict[str, type[Provider]] = {
 
 
 def cloud_vendor(name: str) -> Vendor:
+    """The `Vendor` of a cloud's name."""
     return _ADAPTERS[name].vendor
 
 

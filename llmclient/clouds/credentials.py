@@ -19,13 +19,15 @@ from llmclient.extras import needs_extra
 
 T = TypeVar("T")
 
-_EARLY = 180.0  # Seconds before expiry. By then each cloud's library agrees that a new token is due.
-_MARGIN = 20.0  # A token with less left may expire on its way.
-_PAUSE = 10.0  # Between renewals, while the old token is still good.
-_STUCK = 60.0  # A fetch that has taken this long is no longer joined.
+_RENEW_BEFORE = 180.0  # Seconds before expiry. By then, each cloud's library also considers a new token due.
+_EXPIRY_MARGIN = 20.0  # A token with fewer seconds left could expire before the request arrives.
+_RETRY_INTERVAL = 10.0  # Seconds between renewals, while the old token is still valid.
+_FETCH_STUCK_AFTER = 60.0  # After this many seconds, new callers stop waiting for a fetch and start another.
+
+_REASON = re.compile(r"AADSTS\d+|\b(invalid_(grant|client|scope)|AccessDenied|ExpiredToken)\b")
 
 
-class _Held(NamedTuple):
+class _Cached(NamedTuple):
     value: Any
     renew_at: float
     expires_at: float
@@ -36,41 +38,42 @@ class _Fetch(NamedTuple):
     outcome: Future[Any]  # The value, or the `LlmError`, which each waiter must copy before raising it.
 
 
-class Renewed(Generic[T]):
-    """A value that any task, on any loop, can ask for. One thread fetches it for all of them.
+class CredentialCache(Generic[T]):
+    """A credential that any task on any event loop can ask for. One thread fetches it for all of them.
 
-    `fetch` gives the value and the seconds that it lasts, and raises only `LlmError`.
+    `fetch` returns the credential and its lifetime in seconds, and raises only `LlmError`.
     """
 
     def __init__(self, fetch: Callable[[], tuple[T, float]]) -> None:
         self._fetch = fetch
         self._lock = threading.Lock()
-        self._held = _Held(None, 0, 0)
+        self._cached = _Cached(None, 0, 0)
         self._current: _Fetch | None = None
 
     async def get(self) -> T:
-        # The wall clock, since tokens also age while the machine sleeps.
-        held, now = self._held, time.time()
-        value: T = held.value
-        if now < held.renew_at:
+        """Return the credential, and renew it in the background if due. Wait only if it has expired."""
+        # This uses the wall clock, because tokens also age while the machine sleeps.
+        cached, now = self._cached, time.time()
+        value: T = cached.value
+        if now < cached.renew_at:
             return value
         with self._lock:
             fetch = self._current
-            if self._held is not held:  # Another thread has just renewed it.
-                value = self._held.value
+            if self._cached is not cached:  # Another thread has just renewed it.
+                value = self._cached.value
                 return value
-            if fetch is None or (not fetch.outcome.done() and now - fetch.began > _STUCK):
+            if fetch is None or (not fetch.outcome.done() and now - fetch.began > _FETCH_STUCK_AFTER):
                 fetch = _Fetch(now, Future())
-                # Not the loop's pool, which a closing loop waits for.
+                # The loop's thread pool is avoided, because a closing loop waits for it.
                 threading.Thread(target=self._run, args=(fetch,), name="llmclient-token", daemon=True).start()
                 self._current = fetch
-        if now < held.expires_at:
+        if now < cached.expires_at:
             return value
         outcome: T | LlmError = await runtime.wait_for(fetch.outcome)
         if isinstance(outcome, LlmError):
             with self._lock:
                 self._forget(fetch)
-            raise copy.copy(outcome)  # Each call writes its own facts on its error.
+            raise copy.copy(outcome)  # The error is copied because each call adds its own attempts to it.
         return outcome
 
     def _run(self, fetch: _Fetch) -> None:
@@ -82,14 +85,16 @@ class Renewed(Generic[T]):
         with self._lock:
             now = time.time()
             if not isinstance(outcome, LlmError):
-                usable = seconds - _MARGIN
-                renew_in = min(max(seconds - _EARLY, _PAUSE), usable)
-                self._held = _Held(outcome, now + renew_in, now + usable)
-            elif now < self._held.expires_at:
-                self._held = self._held._replace(renew_at=min(now + _PAUSE, self._held.expires_at))
-            # Looking for credentials can outlast every caller's timeout. That none exist is kept until
-            # someone has been told, or the backup would serve for ever.
-            if not isinstance(outcome, ConfigurationError) or now < self._held.expires_at:
+                usable = seconds - _EXPIRY_MARGIN
+                renew_in = min(max(seconds - _RENEW_BEFORE, _RETRY_INTERVAL), usable)
+                self._cached = _Cached(outcome, now + renew_in, now + usable)
+            elif now < self._cached.expires_at:
+                self._cached = self._cached._replace(
+                    renew_at=min(now + _RETRY_INTERVAL, self._cached.expires_at)
+                )
+            # A search for credentials can outlast every caller's timeout. So the finding that there are none
+            # is kept until a caller has seen it. Otherwise a fallback provider would hide it for ever.
+            if not isinstance(outcome, ConfigurationError) or now < self._cached.expires_at:
                 self._forget(fetch)
         fetch.outcome.set_result(outcome)
 
@@ -98,15 +103,12 @@ class Renewed(Generic[T]):
             self._current = None
 
 
-_REASON = re.compile(r"AADSTS\d+|\b(invalid_(grant|client|scope)|AccessDenied|ExpiredToken)\b")
-
-
 class Identity:
     """Fetches one cloud's credentials with that cloud's library. Its methods run in a thread."""
 
     extra: ClassVar[str]
     modules: ClassVar[tuple[str, ...]]
-    variables: ClassVar[tuple[str, ...]]  # How the names of those that its library reads begin.
+    variables: ClassVar[tuple[str, ...]]  # Prefixes of the environment variables that its library reads.
 
     def __init__(self, given: Any, *details: str | None) -> None:
         """`given` is the user's own credentials object, or None for the library's default chain."""
@@ -114,27 +116,28 @@ class Identity:
         self.details = details
 
     def fetch(self) -> tuple[Any, float]:
-        """What authorises a request, and for how many seconds."""
+        """Return the credential, and its lifetime in seconds."""
         raise NotImplementedError
 
-    def explain(self, error: Exception) -> LlmError:
-        """The error for an exception from `fetch`."""
+    def translate_error(self, error: Exception) -> LlmError:
+        """The `LlmError` that stands for an exception from `fetch`."""
         raise NotImplementedError
 
-    def fetch_or_explain(self) -> tuple[Any, float]:
+    def fetch_or_raise(self) -> tuple[Any, float]:
         try:
             with needs_extra(self.extra, "Signing in"):
                 return self.fetch()
         except LlmError:
             raise
         except Exception as error:
-            failure = self.explain(error)
-        raise failure  # Out here, so that no exception that holds a secret is attached.
+            failure = self.translate_error(error)
+        # This is raised outside the handler, so that no exception with a secret is chained to it.
+        raise failure
 
 
-def not_renewed(error: Exception, passing: bool) -> LlmError:
-    """`passing`: the token service is away, and did not refuse."""
-    kind = UnavailableError if passing else AuthenticationError
+def renewal_error(error: Exception, is_transient: bool) -> LlmError:
+    """The error for a failed fetch. `is_transient` says that the service was down, and did not refuse."""
+    kind = UnavailableError if is_transient else AuthenticationError
     return kind(f"the cloud's credentials gave no token: {summary(error)}", code="key_lookup")
 
 
@@ -153,7 +156,7 @@ def bearer(token: object) -> dict[str, str]:
 class CloudAuthorizer(Authorizer):
     """Adds the headers that an identity gives. Making one does no I/O."""
 
-    _renewed: Renewed[Any] | None = None
+    _cache: CredentialCache[Any] | None = None
     _installed = False
 
     def __init__(self, identity: Identity) -> None:
@@ -169,27 +172,28 @@ class CloudAuthorizer(Authorizer):
             self._installed = True
 
     async def credential(self) -> Any:
-        if self._renewed is None:
-            self._renewed = _shared(self._identity)
-        return await self._renewed.get()
+        if self._cache is None:
+            self._cache = _shared(self._identity)
+        return await self._cache.get()
 
     async def authorize(self, request: HttpRequest) -> None:
         request.headers.update(await self.credential())
 
 
-# An identity belongs to the process, not to an adapter: a chain that is given for one call makes new
-# adapters, and must not sign in again.
-_in_use: WeakValueDictionary[object, Renewed[Any]] = WeakValueDictionary()
+# Credentials are cached for the process and not for one adapter. A chain that is given for one call makes new
+# adapters, and those must not sign in again.
+_in_use: WeakValueDictionary[object, CredentialCache[Any]] = WeakValueDictionary()
 
 
-def _shared(identity: Identity) -> Renewed[Any]:
+def _shared(identity: Identity) -> CredentialCache[Any]:
+    """The cache for this identity under the current environment variables."""
     prefixes = (*identity.variables, "HOME")
     settings = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
     key = type(identity), id(identity.given), identity.details, codec.digest(settings)
-    return _keep(_in_use.setdefault(key, Renewed(identity.fetch_or_explain)))
+    return _keep(_in_use.setdefault(key, CredentialCache(identity.fetch_or_raise)))
 
 
 @functools.lru_cache(maxsize=16)
-def _keep(renewed: Renewed[Any]) -> Renewed[Any]:
-    """Holds the latest few, so that they outlive their adapters."""
-    return renewed
+def _keep(cache: CredentialCache[Any]) -> CredentialCache[Any]:
+    """Hold a strong reference to the most recent caches, so that they outlive their adapters."""
+    return cache

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self, Unpack
 
 from msgspec.structs import replace
 
-from llmclient.clouds.base import Cloud, is_on, label, segment, setting
-from llmclient.clouds.credentials import CloudAuthorizer, Identity, bearer, not_renewed
+from llmclient.clouds.base import Cloud, host_label, is_on, path_segment, setting
+from llmclient.clouds.credentials import CloudAuthorizer, Identity, bearer, renewal_error
 from llmclient.core.http import HttpRequest
 from llmclient.errors import ConfigurationError, LlmError
 from llmclient.formats.anthropic import Anthropic
@@ -23,55 +23,7 @@ from llmclient.translate.request import Request
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _QUOTA = "x-goog-user-project"
 
-
-class GoogleIdentity(Identity):
-    extra = "vertex"
-    modules = ("google.auth", "requests")
-    variables = ("GOOGLE_", "CLOUDSDK_", "GCE_")
-    _source: Any = None
-
-    def fetch(self) -> tuple[Any, float]:
-        import google.auth
-        from google.auth.credentials import with_scopes_if_required
-        from google.auth.transport.requests import Request
-
-        if self._source is None:
-            found = self.given or google.auth.default(scopes=_SCOPES)[0]
-            self._source = with_scopes_if_required(found, _SCOPES)
-        source = self._source
-        if not source.valid:
-            source.refresh(Request())
-        headers = bearer(source.token)
-        if source.quota_project_id:
-            headers[_QUOTA] = source.quota_project_id
-        expiry = source.expiry  # In UTC, with no zone.
-        return headers, math.inf if expiry is None else expiry.replace(tzinfo=UTC).timestamp() - time.time()
-
-    def explain(self, error: Exception) -> LlmError:
-        from google.auth.exceptions import DefaultCredentialsError, TransportError
-
-        if isinstance(error, DefaultCredentialsError) or self._source is None:
-            why = error.args[0] if isinstance(error, DefaultCredentialsError) else type(error).__name__
-            return ConfigurationError(
-                "vertex has no credentials: set GOOGLE_APPLICATION_CREDENTIALS, run `gcloud auth "
-                f"application-default login`, or pass credentials= ({why})"
-            )
-        return not_renewed(error, isinstance(error, TransportError) or getattr(error, "retryable", False))
-
-
-class GoogleToken(CloudAuthorizer):
-    def __init__(self, identity: GoogleIdentity, with_quota: bool) -> None:
-        super().__init__(identity)
-        self._with_quota = with_quota
-
-    async def authorize(self, request: HttpRequest) -> None:
-        headers = await self.credential()
-        request.headers["authorization"] = headers["authorization"]
-        if self._with_quota and _QUOTA in headers:
-            request.headers.setdefault(_QUOTA, headers[_QUOTA])
-
-
-# A model id, or as much of a resource name before it as the user has.
+# Matches a model id, with any part of its full resource name before it.
 _NAME = re.compile(
     r"(projects/(?P<project>[^/]+)/locations/(?P<region>[^/]+)/)?"
     r"((?P<own>endpoints|models)/|(publishers/)?(?P<publisher>[a-z0-9-]+)/(models/)?)?(?P<id>.+)",
@@ -96,8 +48,59 @@ CLAUDE = replace(
 )
 
 
+class GoogleIdentity(Identity):
+    """OAuth tokens from google-auth."""
+
+    extra = "vertex"
+    modules = ("google.auth", "requests")
+    variables = ("GOOGLE_", "CLOUDSDK_", "GCE_")
+    _source: Any = None
+
+    def fetch(self) -> tuple[Any, float]:
+        import google.auth
+        from google.auth.credentials import with_scopes_if_required
+        from google.auth.transport.requests import Request
+
+        if self._source is None:
+            found = self.given or google.auth.default(scopes=_SCOPES)[0]
+            self._source = with_scopes_if_required(found, _SCOPES)
+        source = self._source
+        if not source.valid:
+            source.refresh(Request())
+        headers = bearer(source.token)
+        if source.quota_project_id:
+            headers[_QUOTA] = source.quota_project_id
+        expiry = source.expiry  # In UTC, with no zone.
+        return headers, math.inf if expiry is None else expiry.replace(tzinfo=UTC).timestamp() - time.time()
+
+    def translate_error(self, error: Exception) -> LlmError:
+        from google.auth.exceptions import DefaultCredentialsError, TransportError
+
+        if isinstance(error, DefaultCredentialsError) or self._source is None:
+            why = error.args[0] if isinstance(error, DefaultCredentialsError) else type(error).__name__
+            return ConfigurationError(
+                "vertex has no credentials: set GOOGLE_APPLICATION_CREDENTIALS, run `gcloud auth "
+                f"application-default login`, or pass credentials= ({why})"
+            )
+        return renewal_error(error, isinstance(error, TransportError) or getattr(error, "retryable", False))
+
+
+class GoogleToken(CloudAuthorizer):
+    """Adds the OAuth token to a request and, if asked, the project that pays for its quota."""
+
+    def __init__(self, identity: GoogleIdentity, with_quota: bool) -> None:
+        super().__init__(identity)
+        self._with_quota = with_quota
+
+    async def authorize(self, request: HttpRequest) -> None:
+        headers = await self.credential()
+        request.headers["authorization"] = headers["authorization"]
+        if self._with_quota and _QUOTA in headers:
+            request.headers.setdefault(_QUOTA, headers[_QUOTA])
+
+
 class _Vertex(Cloud):
-    """The project and the region are part of `base_url`: quotas, health and signatures go by them."""
+    """The project and the region are part of `base_url`, which keys limits, health and signatures."""
 
     own_suffix = r"/v1(beta1)?"
     publisher: ClassVar[str]
@@ -123,7 +126,8 @@ class _Vertex(Cloud):
 
     def for_model(self, model: str) -> Self:
         other = copy.copy(self)
-        # They may have come from this model's resource name, or from a variable that only its format reads.
+        # The project and the region are carried over. They may have come from this model's resource name, or
+        # from a variable that only its format reads.
         if "/projects/" in self.base_url:
             other._given = self.read_settings()
         return Provider.for_model(other, model)
@@ -132,25 +136,27 @@ class _Vertex(Cloud):
         return {**super().keywords(), "project": self._given[0], "region": self._given[1]}
 
     def read_settings(self) -> tuple[str | None, str | None]:
-        """The project and the region. This also finds the model's part of a path."""
+        """Return the project and the region, and set `model_path`."""
         name = _NAME.fullmatch(self.model)
         assert name is not None
         is_own = name["own"] == "endpoints" or (name["own"] and name["project"])
         folder = name["own"] if is_own else f"publishers/{name['publisher'] or self.publisher}/models"
-        self.model_path = f"{folder}/{segment(name['id'], 'model id', '@')}"
-        in_host = _IN_HOST.fullmatch(self.at(self._row.base_url).host)
+        self.model_path = f"{folder}/{path_segment(name['id'], 'model id', '@')}"
+        in_host = _IN_HOST.fullmatch(self.endpoint_at(self._base_vendor.base_url).host)
         project = setting(name["project"] or self._given[0], *self.project_variables)
         region = name["region"] or self._given[1] or (in_host and (in_host[1] or in_host[2]))
         region = setting(region, *self.region_variables)
-        return project or getattr(self._credentials, "project_id", None), region and label(region, "region")
+        return project or getattr(self._credentials, "project_id", None), region and host_label(
+            region, "region"
+        )
 
     def in_project(self, version: str, project: str | None, region: str | None) -> Endpoint:
         if not region:
             self.missing = f"has no region: set {self.region_variables[0]}, or pass region="
         if not project:
             self.missing = f"has no project: set {self.project_variables[0]}, or pass project="
-        endpoint = self.at(_home(region))
-        path = f"/{version}/projects/{segment(project or '-', 'project', ':')}/locations/{region or '-'}"
+        endpoint = self.endpoint_at(_default_url(region))
+        path = f"/{version}/projects/{path_segment(project or '-', 'project', ':')}/locations/{region or '-'}"
         return replace(endpoint, base_url=endpoint.base_url + path)
 
     def new_authorizer(self) -> GoogleToken:
@@ -162,10 +168,10 @@ class VertexGemini(_Vertex, Gemini):
     vendor = GEMINI
     publisher = "google"
 
-    def place(self) -> Endpoint:
+    def build_endpoint(self) -> Endpoint:
         project, region = self.read_settings()
         version = setting(None, "GOOGLE_GENAI_API_VERSION") or "beta"
-        version = "v1beta1" if version in ("beta", "v1beta") else label(version, "API version")
+        version = "v1beta1" if version in ("beta", "v1beta") else host_label(version, "API version")
         # The environment's key is the Gemini API's, unless the environment says that it is for Vertex.
         for_vertex = is_on("GOOGLE_GENAI_USE_ENTERPRISE") or is_on("GOOGLE_GENAI_USE_VERTEXAI")
         variables = VENDORS["gemini"].key_variables if for_vertex and self._credentials is None else ()
@@ -175,7 +181,9 @@ class VertexGemini(_Vertex, Gemini):
             key_alone = not project and bool(setting(None, *variables))
         if not key_alone:
             return self.in_project(version, project, region or "global")
-        endpoint = self.at(_home(self._given[1] and region), key_variables=variables)  # Express mode.
+        endpoint = self.endpoint_at(
+            _default_url(self._given[1] and region), key_variables=variables
+        )  # Express mode.
         return replace(endpoint, base_url=f"{endpoint.base_url}/{version}")
 
     def _may_be_token(self) -> bool:
@@ -196,7 +204,7 @@ class VertexClaude(_Vertex, Anthropic):
     project_variables = ("ANTHROPIC_VERTEX_PROJECT_ID", "GOOGLE_CLOUD_PROJECT")
     region_variables = ("CLOUD_ML_REGION", "GOOGLE_CLOUD_LOCATION")
 
-    def place(self) -> Endpoint:
+    def build_endpoint(self) -> Endpoint:
         return self.in_project("v1", *self.read_settings())
 
     def path(self, request: Request) -> str:
@@ -211,7 +219,7 @@ class VertexClaude(_Vertex, Anthropic):
         return Provider.auth_headers(self, key)
 
 
-def _home(region: str | None) -> str:
+def _default_url(region: str | None) -> str:
     if region in ("us", "eu"):
         return f"https://aiplatform.{region}.rep.googleapis.com"
     return GEMINI.base_url if region in (None, "global") else f"https://{region}-aiplatform.googleapis.com"

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from llmclient.catalog import adapter_keywords, provider, vendor_of
 from llmclient.config import schema
-from llmclient.config.errors import Mistake, Place, at, first_mistake
+from llmclient.config.errors import ConfigProblem, KeyPath, first_problem, under_key
 from llmclient.config.schema import read_variable
 from llmclient.core.policies import Breaker, Limits
 from llmclient.core.secrets import Secret
@@ -19,19 +19,22 @@ from llmclient.targets.pool import Pool
 from llmclient.transport.guard import Guard
 
 
-def keywords(
-    data: Mapping[str, Any], overrides: Mapping[str, Any], source: str, name: Callable[[Place], str]
+def client_keywords(
+    data: Mapping[str, Any], overrides: Mapping[str, Any], source: str, name: Callable[[KeyPath], str]
 ) -> dict[str, Any]:
-    """`name` says what the source calls a place. An overridden key is checked, and made only if needed."""
+    """Validate a configuration's data, and return the client's keyword arguments.
+
+    `source` is "file" or "environment", and `name` formats a key's path as that source spells it. A key that
+    is overridden is still validated, but its value is built only if something needs it.
+    """
     try:
         return _build(schema.Config.model_validate(data, context=source), overrides)
     except ValidationError as error:
-        mistake = first_mistake(error)
-    except Mistake as error:
-        mistake = error
-    raise ConfigurationError(
-        f"{name(mistake.place)}: {mistake}"
-    )  # Out here: pydantic's error holds the data.
+        problem = first_problem(error)
+    except ConfigProblem as error:
+        problem = error
+    # This is raised outside the handler because pydantic's error holds the data, which may be secret.
+    raise ConfigurationError(f"{name(problem.key_path)}: {problem}")
 
 
 def _build(config: schema.Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,22 +42,22 @@ def _build(config: schema.Config, overrides: Mapping[str, Any]) -> dict[str, Any
     made.pop("limits", None)
     limits = _value(config.limits)
     if "providers" in overrides:
-        made["providers"] = _in_place_of(config, overrides, limits)
+        made["providers"] = _override_providers(config, overrides, limits)
     elif config.providers:
-        with at("providers"):
+        with under_key("providers"):
             made["providers"] = _entries(config.providers, limits)
     else:
-        raise Mistake("no provider is named; give one or more, such as 'ollama:qwen3:4b'", "providers")
+        raise ConfigProblem("no provider is named; give one or more, such as 'ollama:qwen3:4b'", "providers")
     if isinstance(made.get("breaker"), bool):
         made["breaker"] = Breaker() if made["breaker"] else None
     if "prices" in made:
         made["prices"] = {key: _value(price) for key, price in made["prices"].items()}
-    with at("allow_private_hosts"):
+    with under_key("allow_private_hosts"):
         Guard(made.get("allow_private_hosts", ()))
     if made.get("state") == "memory":
         made["state"] = MemoryState()
     elif "state" in made:
-        with at("state"):
+        with under_key("state"):
             made["state"] = _state(made["state"].given())
     return {**overrides, **made}
 
@@ -69,11 +72,11 @@ def _value(value: Any) -> Any:
 def _entries(entries: list[Any], limits: Limits | None) -> list[Any]:
     made: list[Provider | Pool] = []
     for index, entry in enumerate(entries):
-        with at(index):
+        with under_key(index):
             if isinstance(entry, schema.PoolTable):
-                with at("pool"):
+                with under_key("pool"):
                     members = _entries(entry.pool, limits)
-                with at("weights"):
+                with under_key("weights"):
                     made.append(Pool(members, entry.weights))
             else:
                 made.append(_provider(entry, limits))
@@ -91,12 +94,16 @@ def _provider(table: schema.ProviderTable, limits: Limits | None) -> Provider:
     accepted = adapter_keywords(spec)
     for key in options:
         if key not in accepted:
-            raise Mistake(f"{spec.partition(':')[0]} does not take this key", key)
+            raise ConfigProblem(f"{spec.partition(':')[0]} does not take this key", key)
     return provider(spec, **options)
 
 
-def _in_place_of(config: schema.Config, overrides: Mapping[str, Any], limits: Limits | None) -> Any:
-    """The chain that replaces the configured one. An adapter in it is already made, with its own setup."""
+def _override_providers(config: schema.Config, overrides: Mapping[str, Any], limits: Limits | None) -> Any:
+    """The chain that replaces the configured one.
+
+    A string in it inherits the setup of a configured provider of the same vendor. An adapter is used as it
+    is.
+    """
     headers = (overrides.get("defaults") or {}).get("headers") or {}
 
     def make(spec: str) -> str | Provider:
@@ -110,10 +117,10 @@ def _in_place_of(config: schema.Config, overrides: Mapping[str, Any], limits: Li
 def _of_vendor(
     entries: list[Any], vendor: str | None, limits: Limits | None, key: str = "providers"
 ) -> list[Provider]:
-    """Other vendors' providers are not made, so their variables need not be set."""
+    """Make the configured providers of one vendor only, so that the others' variables need not be set."""
     made: list[Provider] = []
     for index, entry in enumerate(entries):
-        with at(key, index):
+        with under_key(key, index):
             if isinstance(entry, schema.PoolTable):
                 made += _of_vendor(entry.pool, vendor, limits, "pool")
             elif vendor is not None and vendor_of(entry.model) == vendor:

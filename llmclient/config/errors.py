@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from llmclient.errors import LlmError
 
-Place: TypeAlias = tuple[str | int, ...]
+KeyPath: TypeAlias = tuple[str | int, ...]
 
 _WORDING = {
     "missing": "is missing",
@@ -25,37 +25,39 @@ _WORDING = {
 }
 
 
-class Mistake(ValueError):
-    """`place` starts from the value that was being read."""
+class ConfigProblem(ValueError):
+    """A wrong value. `key_path` leads to it from the value that was being read."""
 
-    def __init__(self, problem: str, *place: str | int) -> None:
+    def __init__(self, problem: str, *key_path: str | int) -> None:
         super().__init__(problem)
-        self.place: Place = place
+        self.key_path: KeyPath = key_path
 
 
 @contextlib.contextmanager
-def at(*place: str | int) -> Iterator[None]:
-    """Give a place to what goes wrong inside."""
+def under_key(*key_path: str | int) -> Iterator[None]:
+    """Put these keys before the path of any problem that is raised inside the block."""
     try:
         yield
-    except Mistake as mistake:
-        raise Mistake(str(mistake), *place, *mistake.place) from None
+    except ConfigProblem as problem:
+        raise ConfigProblem(str(problem), *key_path, *problem.key_path) from None
     except LlmError as error:
-        raise Mistake(str(error), *place) from None
+        raise ConfigProblem(str(error), *key_path) from None
 
 
-def first_mistake(error: ValidationError) -> Mistake:
-    """Without the value, which may be a secret in the wrong place."""
+def first_problem(error: ValidationError) -> ConfigProblem:
+    """Pydantic's first error in our wording. It omits the value, which may be a misplaced secret."""
     first = error.errors(include_input=False)[0]
-    place = [step for step in first["loc"] if step not in ("<table>", "<plain>")]
+    key_path = [step for step in first["loc"] if step not in ("<table>", "<plain>")]
     if isinstance(cause := first.get("ctx", {}).get("error"), ValueError):
-        return Mistake(str(cause), *place, *getattr(cause, "place", ()))
-    return Mistake(_WORDING.get(first["type"]) or first["msg"].replace("Input should", "must"), *place)
+        return ConfigProblem(str(cause), *key_path, *getattr(cause, "key_path", ()))
+    return ConfigProblem(
+        _WORDING.get(first["type"]) or first["msg"].replace("Input should", "must"), *key_path
+    )
 
 
-def spell(place: Place) -> str:
-    """As in `providers[1].limits.concurrency`."""
-    return "".join(map(_step, place)).removeprefix(".")
+def format_path(key_path: KeyPath) -> str:
+    """A path as text, such as `providers[1].limits.concurrency`."""
+    return "".join(map(_step, key_path)).removeprefix(".")
 
 
 def _step(step: str | int) -> str:

@@ -27,7 +27,7 @@ from pydantic import (
 )
 
 from llmclient.calls.options import OPTIONS, Options
-from llmclient.config.errors import Mistake, at
+from llmclient.config.errors import ConfigProblem, under_key
 from llmclient.core.messages import Cache
 from llmclient.core.policies import Breaker, Limits, Timeouts
 from llmclient.core.prices import Amount, Price
@@ -37,7 +37,8 @@ from llmclient.errors import ConfigurationError
 from llmclient.targets.pool import Pool
 from llmclient.translate.quirks import DEFAULTS as QUIRKS
 
-# Many keys would pass for a variable's name, but they have lower case or a long unbroken run.
+# An error quotes a variable's name only if it matches this. An API key that was pasted in its place has lower
+# case or a long unbroken run, so it does not match.
 _PLAINLY_A_NAME = re.compile(r"[A-Z][A-Z0-9]{0,15}(_[A-Z0-9]{1,15})*")
 _SECRET_FIELD = re.compile(r"(.*[-_])?(api[-_]?key|password|secret|(access|auth)[-_]token)", re.IGNORECASE)
 
@@ -46,40 +47,48 @@ def trimmed(value: str) -> str:
     return value.lstrip("\ufeff").strip()
 
 
-def read_variable(name: str, *place: str) -> str:
+def read_variable(name: str, *key_path: str) -> str:
+    """The value of the variable that a `*_env` key names."""
     if value := trimmed(os.environ.get(name.strip(), "")):
         return value
     if _PLAINLY_A_NAME.fullmatch(name):
-        raise Mistake(f"the variable {name} is {'empty' if name in os.environ else 'not set'}", *place)
-    raise Mistake("no such variable is set; give a variable's name, with no $, and not its value", *place)
+        raise ConfigProblem(
+            f"the variable {name} is {'empty' if name in os.environ else 'not set'}", *key_path
+        )
+    raise ConfigProblem(
+        "no such variable is set; give a variable's name, with no $, and not its value", *key_path
+    )
 
 
-def literal(instead: str, *place: str) -> Mistake:
-    return Mistake(f"a secret must not be written here; name the variable that holds it in {instead}", *place)
+def _secret_written(instead: str, *key_path: str) -> ConfigProblem:
+    return ConfigProblem(
+        f"a secret must not be written here; name the variable that holds it in {instead}", *key_path
+    )
 
 
 def check_url(url: str, instead: str) -> str:
+    """Refuse a URL that holds a secret. `instead` is the key that should be used for one."""
     try:
         has_password = bool(urlsplit(url.strip()).password) or re.search(r"//[^/]*:.*@", url)
     except ValueError:  # The parser's own error can quote the password.
-        raise Mistake("is not a URL") from None
+        raise ConfigProblem("is not a URL") from None
     if has_password or secrets_in({}, url):
-        raise literal(instead)
+        raise _secret_written(instead)
     return url
 
 
 def check_headers(headers: dict[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if secrets_in({name: value}) or re.match(r"\s*(bearer|basic)\s", value, re.IGNORECASE):
-            raise literal("headers_env", name)
+            raise _secret_written("headers_env", name)
     return headers
 
 
 def check_body(body: dict[str, Any]) -> dict[str, Any]:
     for name, value in body.items():
         if isinstance(value, str) and _SECRET_FIELD.fullmatch(name):
-            raise Mistake("a secret must not be written here; make this provider in code", name)
-        with at(name):
+            raise ConfigProblem("a secret must not be written here; make this provider in code", name)
+        with under_key(name):
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, dict):
                     check_body(item)
@@ -91,26 +100,29 @@ def split_list(text: str) -> list[str]:
 
 
 def read_entry(text: str) -> dict[str, Any]:
-    """The table that one provider or one pool stands for."""
+    """The table for one entry of a chain: "a:x" is a provider, and "a:x | b:y*3" is a weighted pool."""
     if "|" not in text:
         return {"model": check_spec(text)}
     specs, weights = [], []
     for member in text.split("|"):
         spec, star, weight = member.partition("*")
         if star and not re.fullmatch(r"\d+(\.\d+)?", weight.strip()):
-            raise Mistake("a weight is a number after the model, as in 'groq:llama*3'")
+            raise ConfigProblem("a weight is a number after the model, as in 'groq:llama*3'")
         specs.append(check_spec(spec))
         weights.append(float(weight or 1))
     return {"pool": specs, "weights": weights}
 
 
 def check_spec(text: str) -> str:
-    """Any model id passes through to its vendor, so a missing comma would go unseen until the first call."""
+    """Check and trim a "vendor:model" string.
+
+    Vendors' model ids are not known here, so without this a missing comma would show only at the first call.
+    """
     vendor, _, model = (part.strip() for part in text.partition(":"))
     if not model:  # The text is not quoted: a key is sometimes pasted here.
-        raise Mistake("a provider is written 'vendor:model', as in 'ollama:qwen3:4b'")
+        raise ConfigProblem("a provider is written 'vendor:model', as in 'ollama:qwen3:4b'")
     if vendor.lower() != "local" and re.search(r"[\s,;|*]", model):
-        raise Mistake(
+        raise ConfigProblem(
             "a model id has no space or any of , ; | * in it: "
             "commas part providers, | parts a pool's members, and * gives a member's weight"
         )
@@ -118,33 +130,36 @@ def check_spec(text: str) -> str:
 
 
 def read_chain(text: str) -> list[str | Pool]:
-    """The providers that a text such as `LLMCLIENT_PROVIDERS` spells."""
+    """Return the providers and pools in a text such as "a:x | b:y*3, c:z".
+
+    That example is a pool of two, and then a fallback. Raises `ConfigurationError` if the text is malformed.
+    """
     try:
         entries = [read_entry(item) for item in split_list(text)]
-    except Mistake as mistake:
-        raise ConfigurationError(str(mistake)) from None
+    except ConfigProblem as problem:
+        raise ConfigurationError(str(problem)) from None
     return [entry.get("model") or Pool(entry["pool"], entry["weights"]) for entry in entries]
 
 
-def _not_a_switch(value: object) -> object:
+def _not_bool(value: object) -> object:
     if isinstance(value, bool):  # pydantic would read true as 1.
-        raise Mistake("must be a number")
+        raise ConfigProblem("must be a number")
     return value
 
 
-def _listed(value: object) -> object:
+def _split_if_text(value: object) -> object:
     return split_list(value) if isinstance(value, str) else value
 
 
-def _folded(value: object) -> object:
+def _lowercase(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _spelt_out(value: object) -> object:
+def _parse_if_text(value: object) -> object:
     return read_entry(value) if isinstance(value, str) else value
 
 
-_NUMBER, _WORD = BeforeValidator(_not_a_switch), BeforeValidator(_folded)
+_NUMBER, _WORD = BeforeValidator(_not_bool), BeforeValidator(_lowercase)
 _TABLE, _PLAIN = Tag("<table>"), Tag("<plain>")
 _BY_SHAPE = Discriminator(lambda value: "<table>" if isinstance(value, dict) else "<plain>")
 
@@ -167,18 +182,18 @@ class Table(BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key == "api_key":
-                raise literal("a provider's api_key_env", key)
+                raise _secret_written("a provider's api_key_env", key)
             if key not in cls.model_fields:
-                raise Mistake(f"unknown key{_advice(key, cls)}", key)
+                raise ConfigProblem(f"unknown key{_advice(key, cls)}", key)
         return given
 
     def given(self) -> dict[str, Any]:
-        """Only what was set, so that every default stays with the class that it is for."""
+        """The keys that were set. The rest are left out, so that each class applies its own defaults."""
         return {key: value for key, value in self if value is not None}
 
     def _not_both(self, key: str) -> None:
         if {key, f"{key}_env"} <= self.given().keys():
-            raise Mistake(f"give {key} or {key}_env, not both", key)
+            raise ConfigProblem(f"give {key} or {key}_env, not both", key)
 
 
 # How a configuration writes each type of a struct's field.
@@ -227,13 +242,13 @@ class StateTable(Table):
     def _one_url(self) -> Self:
         self._not_both("url")
         if self.url is None and self.url_env is None:
-            raise Mistake("is missing", "url")
+            raise ConfigProblem("is missing", "url")
         return self
 
 
 def _memory(value: object) -> object:
-    if _folded(value) != "memory":
-        raise Mistake("must be 'memory'; for Redis, set the state's url")
+    if _lowercase(value) != "memory":
+        raise ConfigProblem("must be 'memory'; for Redis, set the state's url")
     return "memory"
 
 
@@ -310,12 +325,12 @@ class ProviderTable(Table):
         self._not_both("base_url")
         for name in self.quirks or ():
             if name not in QUIRKS:
-                raise Mistake(f"unknown key{suggestion(name, list(QUIRKS))}", "quirks", name)
+                raise ConfigProblem(f"unknown key{suggestion(name, list(QUIRKS))}", "quirks", name)
         return self
 
 
 class PoolTable(Table):
-    pool: Annotated[list[Annotated[ProviderTable, BeforeValidator(_spelt_out)]], Field(min_length=1)]
+    pool: Annotated[list[Annotated[ProviderTable, BeforeValidator(_parse_if_text)]], Field(min_length=1)]
     weights: list[Finite] | None = None
 
 
@@ -327,7 +342,7 @@ def _kind_of_entry(value: object) -> str:
 Entry = Annotated[
     Annotated[ProviderTable, _PLAIN] | Annotated[PoolTable, _TABLE],
     Discriminator(_kind_of_entry),
-    BeforeValidator(_spelt_out),
+    BeforeValidator(_parse_if_text),
 ]
 _Price = Annotated[
     Annotated[str, AfterValidator(check_spec), _PLAIN] | Annotated[PriceTable, _TABLE],
@@ -336,7 +351,7 @@ _Price = Annotated[
 
 
 class Config(Table):
-    providers: Annotated[list[Entry], BeforeValidator(_listed)] | None = None
+    providers: Annotated[list[Entry], BeforeValidator(_split_if_text)] | None = None
     limits: LimitsTable | None = None  # For each provider that has none of its own.
     timeout: Timeout | None = None
     retries: Annotated[int, Field(ge=0), _NUMBER] | None = None
@@ -345,7 +360,7 @@ class Config(Table):
     prices: dict[str, _Price] | None = None
     engine: Annotated[Literal["aiohttp", "httpx"], _WORD] | None = None
     max_connections: Count | None = None
-    allow_private_hosts: Annotated[list[str], BeforeValidator(_listed)] | None = None
+    allow_private_hosts: Annotated[list[str], BeforeValidator(_split_if_text)] | None = None
     state: _State | None = None
     telemetry: bool | None = None
 

@@ -7,25 +7,40 @@ import re
 import tomllib
 from typing import Any
 
-from llmclient.config.build import keywords
-from llmclient.config.errors import Place, spell
+from llmclient.config.build import client_keywords
+from llmclient.config.errors import KeyPath, format_path
 from llmclient.config.schema import SECTIONS, Config, trimmed
 from llmclient.core.settings import nearest
 from llmclient.errors import ConfigurationError
 from llmclient.files import read_limited
 
+_PREFIX = "LLMCLIENT_"
+_KEYS = [
+    *[(key,) for key in Config.model_fields if key not in ("limits", "defaults")],
+    *[(name, key) for name, section in SECTIONS.items() for key in section.model_fields],
+]
+VARIABLES = {_PREFIX + "_".join(key).upper(): key for key in _KEYS if key != ("defaults", "timeout")}
+_NAMES: dict[KeyPath, str] = {key: name for name, key in VARIABLES.items()}
+_JSON_KEYS = ("providers", "prices", "allow_private_hosts", "stop")
+# These `LLMCLIENT_*` variables are not the client's. They belong to the command, to test suites, or to
+# Kubernetes, which sets some for a service whose name starts with "llmclient".
+_NOT_SETTINGS = re.compile(r"CONFIG|RECORDINGS|TEST_.+|(.+_)?(SERVICE_(HOST|PORT.*)|PORT(_\d+_.+)?)")
+
 
 def read_file(path: str | os.PathLike[str], /, **overrides: Any) -> dict[str, Any]:
-    """The client's keyword arguments, from a TOML file. The overrides win over it."""
+    """Return the client's keyword arguments from a TOML file. The overrides win over it.
+
+    Raises `ConfigurationError`, naming the file and the key, if the file cannot be read or a value is wrong.
+    """
     name = os.fspath(path)
-    return keywords(_load_toml(name), overrides, "file", lambda place: f"{name}: {spell(place)}")
+    return client_keywords(
+        _load_toml(name), overrides, "file", lambda key_path: f"{name}: {format_path(key_path)}"
+    )
 
 
 def _load_toml(path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(read_limited(os.path.expanduser(path), path))
-    except ConfigurationError:
-        raise
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
     except (ValueError, RecursionError) as error:
@@ -34,39 +49,34 @@ def _load_toml(path: str) -> dict[str, Any]:
     raise ConfigurationError(f"{path} {problem}")
 
 
-_PREFIX = "LLMCLIENT_"
-_KEYS = [
-    *[(key,) for key in Config.model_fields if key not in ("limits", "defaults")],
-    *[(name, key) for name, section in SECTIONS.items() for key in section.model_fields],
-]
-VARIABLES = {_PREFIX + "_".join(key).upper(): key for key in _KEYS if key != ("defaults", "timeout")}
-_NAMES: dict[Place, str] = {key: name for name, key in VARIABLES.items()}
-_JSON_KEYS = ("providers", "prices", "allow_private_hosts", "stop")
-# The command's, test suites', and those that Kubernetes sets for a service whose name starts as ours does.
-_NOT_SETTINGS = re.compile(r"CONFIG|RECORDINGS|TEST_.+|(.+_)?(SERVICE_(HOST|PORT.*)|PORT(_\d+_.+)?)")
-
-
 def read_environment(**overrides: Any) -> dict[str, Any]:
-    """The client's keyword arguments, from the `LLMCLIENT_*` variables. The overrides win over them."""
+    """Return the client's keyword arguments from the `LLMCLIENT_*` variables. The overrides win over them.
+
+    Raises `ConfigurationError`, naming the variable, if one is unknown or its value is wrong.
+    """
     given = {name: text for name in VARIABLES if (text := trimmed(os.environ.get(name, "")))}
     _refuse_unknown(" ".join(given.values()))
     data: dict[str, Any] = {}
     sections: dict[str, dict[str, Any]] = {}
     for name, text in given.items():
         *section, key = VARIABLES[name]
-        if key == "stop":  # Its spaces and line ends are the point.
+        if key == "stop":  # Whitespace matters in a stop sequence, so it is not trimmed.
             text = os.environ[name]
         (sections.setdefault(section[0], {}) if section else data)[key] = _parse_variable(name, key, text)
-    if "timeout" in data and "timeout" in sections:  # The client lays the parts over the whole.
+    # The client applies the separate timeouts over the overall one.
+    if "timeout" in data and "timeout" in sections:
         sections.setdefault("defaults", {})["timeout"] = sections.pop("timeout")
     if data.get("breaker", "").lower() in ("on", "true", "yes", "1"):
         del data["breaker"]
-    if "state" in data and "state" in sections:  # To pick one could leave a budget unshared.
+    # Guessing which was meant could leave a budget unshared between workers.
+    if "state" in data and "state" in sections:
         other = _NAMES["state", next(iter(sections["state"]))]
         raise ConfigurationError(f"{_NAMES['state',]}: set this or {other}, not both")
-    # A fault in the Redis settings as a whole is put down to the URL's variable.
+    # An error in the Redis settings as a whole is reported under the URL's variable.
     names = {**_NAMES, ("state",): _NAMES["state", "url"]} if "state" in sections else _NAMES
-    return keywords({**sections, **data}, overrides, "environment", functools.partial(_variable_name, names))
+    return client_keywords(
+        {**sections, **data}, overrides, "environment", functools.partial(_variable_name, names)
+    )
 
 
 def _parse_variable(name: str, key: str, text: str) -> Any:
@@ -75,19 +85,20 @@ def _parse_variable(name: str, key: str, text: str) -> Any:
             return json.loads(text)
         except (ValueError, RecursionError) as error:
             problem = str(error)
-        raise ConfigurationError(f"{name} is not valid JSON: {problem}")  # The error holds the text.
+        # This is raised outside the handler because the parser's error holds the text.
+        raise ConfigurationError(f"{name} is not valid JSON: {problem}")
     return text
 
 
 def _refuse_unknown(settings: str) -> None:
-    """A variable that a setting names, such as one with a key, may start as ours do."""
+    """Raise for an unknown `LLMCLIENT_*` variable, unless a setting names it, as `api_key_env` may."""
     for name, value in sorted(os.environ.items()):
         if not name.upper().startswith(_PREFIX) or name in VARIABLES or not value.strip():
             continue
         rest = name[len(_PREFIX) :].upper()
         if _NOT_SETTINGS.fullmatch(rest) or name in re.findall(r"\w+", settings):
             continue
-        # With no prefix, which would make every name look near.
+        # Names are compared without the prefix, which would make them all look alike.
         known = {key[-1].upper(): variable for variable, key in reversed(VARIABLES.items())}
         known |= {variable.removeprefix(_PREFIX): variable for variable in VARIABLES}
         known |= {"REDIS_URL": _NAMES["state", "url"], "MODEL": _NAMES["providers",]}
@@ -96,8 +107,8 @@ def _refuse_unknown(settings: str) -> None:
         raise ConfigurationError(f"{name}: unknown variable; {advice}")
 
 
-def _variable_name(names: dict[Place, str], place: Place) -> str:
-    if place[:2] == ("defaults", "timeout"):
-        place = place[1:]
-    length = 2 if place[:2] in names else 1
-    return spell((names[place[:length]], *place[length:]))
+def _variable_name(names: dict[KeyPath, str], key_path: KeyPath) -> str:
+    if key_path[:2] == ("defaults", "timeout"):
+        key_path = key_path[1:]
+    length = 2 if key_path[:2] in names else 1
+    return format_path((names[key_path[:length]], *key_path[length:]))

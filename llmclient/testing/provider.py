@@ -46,14 +46,38 @@ from llmclient.translate.request import Request
 
 _FRAMES = {kind.__name__: kind for kind in Frame.__args__}
 
+# The fake accepts every feature, whatever its model is called, so that `requests` shows what was asked.
+_QUIRKS: Quirks = {
+    **DEFAULTS,
+    "late_system": "native",
+    "alternate": False,
+    "names": True,
+    "fields": {name: name for name in (*WIRE_SETTINGS, "parallel_tool_calls")},
+    "reasoning": {level: {} for level in ("off", *LEVELS)},
+    "tools": "yes",
+    "strict_tools": True,
+    "error_flag": True,
+    "schema": "native",
+    "media": ".+",
+    "media_urls": ".+",
+    "url_schemes": ("http", "https", "gs", "s3"),
+    "result_media": ".+",
+    "assistant_media": ".+",
+    "file_ids": True,
+    "cache_marks": True,
+    "image_detail": True,
+    "plain_tool_schemas": False,
+    "think_tag": "",
+}
+
 
 class FakeRequest(msgspec.Struct, frozen=True):
     """What one attempt asked."""
 
-    messages: list[ChatMessage]  # Without the preamble.
-    system: str  # The preamble, or "".
+    messages: list[ChatMessage]  # Without the leading system messages.
+    system: str  # The text of the leading system messages, or "".
     tools: tuple[Tool, ...]
-    options: dict[str, Any]  # Those that were set, by their keywords.
+    options: dict[str, Any]  # The options that were set, by keyword.
     output_schema: dict[str, Any] | None
     stream: bool
     extra_body: dict[str, Any]
@@ -66,7 +90,7 @@ class FakeRequest(msgspec.Struct, frozen=True):
 
     @property
     def tool_results(self) -> tuple[ToolResult, ...]:
-        """Those in the last message."""
+        """The tool results in the last message."""
         return tuple(part for part in self.messages[-1].parts if isinstance(part, ToolResult))
 
     @property
@@ -92,7 +116,8 @@ def write_request(request: Request) -> dict[str, Any]:
         "output_schema": request.output and request.output.schema,
         "stream": request.stream,
     }
-    return {"fake_request": asked}  # Under one key, so that whatever lies beside it is `extra_body`.
+    # Everything is under one key, so that any other key must be from `extra_body`.
+    return {"fake_request": asked}
 
 
 def read_request(request: HttpRequest) -> FakeRequest:
@@ -132,7 +157,10 @@ class FakeDecoder(Decoder):
 
 
 class ScriptedEngine:
-    overrun: str | None = None  # Why the script was too short, in case the application swallows the error.
+    """An engine that records each request, and answers it with the script's next entry."""
+
+    # This is set when the script runs out, in case the application swallows the error.
+    overrun: str | None = None
 
     def __init__(self, script: Script, name: str) -> None:
         self.requests: list[FakeRequest] = []
@@ -142,7 +170,8 @@ class ScriptedEngine:
     async def send(self, request: HttpRequest) -> "_Reply":
         request.connected = True
         self.requests.append(asked := read_request(request))
-        # The entry after a delay is taken only then, so a call that times out leaves it to the next one.
+        # The next entry is taken only after a delay ends, so a call that times out leaves it for the next
+        # call.
         while is_delay(entry := await self._next(asked)):
             await runtime.sleep(entry)  # type: ignore[arg-type]
         wants_list = (asked.output_schema or {}).get("type") == "array"
@@ -171,7 +200,7 @@ def _with_ending(steps: list[Step], asked: FakeRequest) -> list[Step]:
     if isinstance(last, Finish) and not any(isinstance(step, Usage) for step in steps):
         read = text_bytes(asked.system) + sum(map(message_bytes, asked.messages)) + tool_bytes(asked.tools)
         made = _tokens(message_bytes(ChatMessage("assistant", [s for s in steps if isinstance(s, Part)])))
-        # No more than was allowed, or a budget would be overspent.
+        # Output is capped at `max_tokens`, or a budget could be overspent.
         steps.append(Usage(_tokens(read), min(made, asked.options.get("max_tokens", made))))
     return [*steps, last]
 
@@ -185,7 +214,7 @@ class _Reply:
 
     def __init__(self, steps: list[Step]) -> None:
         self.headers: Mapping[str, str] = {}
-        self._steps = steps[::-1]  # The next is last.
+        self._steps = steps[::-1]  # In reverse order.
 
     async def read(self) -> bytes:
         # As on a socket, other tasks run between two reads, and a cancellation gets in.
@@ -203,33 +232,11 @@ class _Reply:
         self._steps = []
 
 
-# It takes everything as it is, whatever its model is called, so that `requests` shows what was asked.
-_QUIRKS: Quirks = {
-    **DEFAULTS,
-    "late_system": "native",
-    "alternate": False,
-    "names": True,
-    "fields": {name: name for name in (*WIRE_SETTINGS, "parallel_tool_calls")},
-    "reasoning": {level: {} for level in ("off", *LEVELS)},
-    "tools": "yes",
-    "strict_tools": True,
-    "error_flag": True,
-    "schema": "native",
-    "media": ".+",
-    "media_urls": ".+",
-    "url_schemes": ("http", "https", "gs", "s3"),
-    "result_media": ".+",
-    "assistant_media": ".+",
-    "file_ids": True,
-    "cache_marks": True,
-    "image_detail": True,
-    "plain_tool_schemas": False,
-    "think_tag": "",
-}
-
-
 class FakeProvider(Provider):
     """Answers from a script, through the real chain and with no socket.
+
+    The constructor raises `ConfigurationError` for a listed entry that is not valid. A request that comes
+    after the last entry raises `ScriptExhausted`.
 
     Args:
         script: A list or an iterator of entries, one for each request. Anything else is one entry, which
@@ -251,7 +258,7 @@ class FakeProvider(Provider):
         **options: Unpack[ProviderOptions],
     ) -> None:
         real = VENDORS.get(options.get("name") or "")
-        # An endpoint of its own, or one test's failures would rest the next test's fake.
+        # Each fake has its own endpoint, so that one test's failures cannot open the next test's breaker.
         url = f"http://{uuid.uuid4().hex[:12]}.invalid"
         vendor = Vendor("fake", self.format, url, hosted=False, price_list=real.priced_as if real else None)
         options["vendor"] = options.get("vendor") or vendor
@@ -265,7 +272,11 @@ class FakeProvider(Provider):
         return self.engine.requests
 
     def assert_done(self) -> None:
-        """Fail if the script ran out, even where that error was caught, or if a list has entries left."""
+        """Check that the script was used exactly.
+
+        Raises `ScriptExhausted` if it ran out, even if that error was caught at the time, and
+        `AssertionError` if a list has entries left.
+        """
         if self.engine.overrun is not None:
             raise ScriptExhausted(self.engine.overrun)
         if unused := self.engine.script.unused:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class ScriptExhausted(AssertionError):
-    """A `FakeProvider` was asked once more than it has entries. It is no `LlmError`: nothing falls back."""
+    """A `FakeProvider` got more requests than it has entries. No fallback runs: it is not an `LlmError`."""
 
 
 class Finish(msgspec.Struct, frozen=True):
@@ -76,7 +76,7 @@ class Script:
         return max(0, self._length - self._taken)
 
     def take(self) -> list[object]:
-        """The next entry alone in a list, or an empty list."""
+        """Return a list that holds the next entry, or an empty list if there are no more."""
         with self._lock:
             self._taken += 1
             return list(itertools.islice(self._entries, 1))
@@ -91,7 +91,9 @@ def is_delay(entry: object) -> bool:
 
 
 def steps_of(entry: object, wants_list: bool) -> list[Step]:
-    """`wants_list` says that the call's typed output is a JSON array."""
+    """The frames, delays and error that an entry stands for. `wants_list` says that the output is a JSON
+    array.
+    """
     if not isinstance(entry, list | tuple):
         return _steps(entry, by_word=True)
     if all(map(_is_value, entry)) and (wants_list or len(entry) > 1):
@@ -113,7 +115,7 @@ def _steps(item: Any, by_word: bool) -> list[Step]:
     if isinstance(item, Frame) or is_delay(item):
         return [item]
     if isinstance(item, errors.LlmError):
-        return [copy.copy(item)]  # The chain writes on an error, and a script may hold one many times.
+        return [copy.copy(item)]  # The chain modifies an error, and a script may use the same one many times.
     if isinstance(item, type) and issubclass(item, errors.LlmError):
         return [_error(item)]
     if _is_value(item):

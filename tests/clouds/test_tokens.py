@@ -20,7 +20,7 @@ from llmclient import (
     UnavailableError,
     provider,
 )
-from llmclient.clouds import credentials as renewal
+from llmclient.clouds import credentials as cloud_credentials
 from tests.clouds.token_servers import Aws, Azure, Foundry, Google
 from tests.support.calls import ask, until
 from tests.support.formats import OLLAMA
@@ -43,7 +43,7 @@ def backup(serve):
 def clock(monkeypatch):
     """Moves the time by which tokens are judged here. The clouds' libraries keep the real one."""
     moved = SimpleNamespace(ahead=0)
-    monkeypatch.setattr(renewal, "time", SimpleNamespace(time=lambda: time.time() + moved.ahead))
+    monkeypatch.setattr(cloud_credentials, "time", SimpleNamespace(time=lambda: time.time() + moved.ahead))
     return moved
 
 
