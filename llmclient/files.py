@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import stat
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -92,6 +91,8 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
     Flush or close what you write before the block ends.
     """
+    import tempfile  # Every client imports this module, and few of them write files.
+
     descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent)
     temporary = Path(name)
     try:
