@@ -21,7 +21,7 @@ from .assistant.values import (
     ToolProgressEvent as ToolProgressEvent,
 )
 from .calls.bulk import Bulk as Bulk, BulkResult as BulkResult
-from .calls.health import Health as Health
+from .calls.diagnostics import Health as Health
 from .calls.options import Options as Options
 from .catalog import provider as provider
 from .client import LlmClient as LlmClient
