@@ -5,10 +5,10 @@ import json
 from llmclient import ChatMessage, Media, Reasoning, Text, ToolCall, ToolResult, dump_messages
 from llmclient.core.messages import Replay
 from llmclient.framing import EventStream
-from tests.conversation.scripted import PNG, Call, Think, write
 from tests.support.converse import BEDROCK, exception
 from tests.support.formats import ANTHROPIC, CHAT, FORMATS, GEMINI, RESPONSES, named, sse
 from tests.support.lookups import look_up
+from tests.support.scripted import PNG, Call, Think, write
 from tests.support.server import Received
 
 WIRES = (*FORMATS, BEDROCK)

@@ -19,11 +19,11 @@ from llmclient import (
     to_openai,
 )
 from llmclient.framing import FAILURE, EventStream, JsonLines, ServerSentEvents, WholeBody
-from tests.conversation.scripted import tide
 from tests.support.calls import ask
 from tests.support.canned import canned
 from tests.support.converse import BEDROCK, frame
 from tests.support.formats import FORMATS
+from tests.support.scripted import tide
 
 _LOOP = asyncio.new_event_loop()
 atexit.register(_LOOP.close)

@@ -7,8 +7,8 @@ import anyio
 import pytest
 
 from llmclient import ChatMessage, ToolResult
-from tests.conversation.scripted import Call, says
 from tests.support.formats import CHAT
+from tests.support.scripted import Call, says
 
 TOO_LONG = CHAT.failure(400, "This model's maximum context length is 4096 tokens.")
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from llmclient import ChatMessage, ConfigurationError, Tenant, Tool, ToolCall, ToolContext
 from tests.assistant.scripts import results, tide
-from tests.conversation.scripted import Call
+from tests.support.scripted import Call
 
 
 class Crate(BaseModel):

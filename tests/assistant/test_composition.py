@@ -28,8 +28,8 @@ from tests.assistant.scripts import (
     tide,
     write_skill,
 )
-from tests.conversation.scripted import Call, Think, says, wind
 from tests.support.formats import CHAT
+from tests.support.scripted import Call, Think, says, wind
 
 
 async def test_every_source_of_system_text_is_sent_in_order(scripted, tmp_path, stream):

@@ -17,9 +17,9 @@ from llmclient import (
     UnavailableError,
 )
 from tests.assistant.scripts import Ledger, on_both_loops, reply_to, results
-from tests.conversation.scripted import Call, says, write
 from tests.support.calls import until
 from tests.support.formats import ANTHROPIC, CHAT
+from tests.support.scripted import Call, says, write
 
 HI, BOOK = ChatMessage("user", "Hi"), Call("a", "book")
 BROKEN_AFTER_A_CALL = ANTHROPIC.stream(write(ANTHROPIC, [BOOK])[1][:-2], end="close")

@@ -10,8 +10,8 @@ import pytest
 from llmclient import ChatMessage, ConfigurationError, Media, ToolResult, mcp_tools
 from tests.assistant.mcp_server import server as in_process
 from tests.assistant.scripts import on_both_loops, reply_to, results
-from tests.conversation.scripted import PNG, Call
 from tests.support.formats import ANTHROPIC
+from tests.support.scripted import PNG, Call
 
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
 WEATHER = Call("a", "get_weather", {"city": "Oban"})

@@ -9,8 +9,8 @@ import pytest
 
 from llmclient import ConfigurationError, InvalidRequestError, MemoryDirectory, Tenant
 from tests.assistant.scripts import offered, on_both_loops, results, system_sent
-from tests.conversation.scripted import Call
 from tests.support.calls import codes
+from tests.support.scripted import Call
 
 ROOT = Path(__file__).parents[2]
 ACME = Tenant("acme")

@@ -21,9 +21,9 @@ from llmclient import (
     tool,
 )
 from tests.assistant.scripts import Ledger, reply_to, results, sent, tide
-from tests.conversation.scripted import Call, Think, says
 from tests.support.checkers import problems
 from tests.support.formats import CHAT, FORMATS
+from tests.support.scripted import Call, Think, says
 
 HI, BOOK = ChatMessage("user", "Hi"), Call("a", "book")
 CHECKERS = dict(

@@ -6,8 +6,8 @@ import pytest
 
 from llmclient import ConfigurationError, InvalidRequestError, SkillLibrary
 from tests.assistant.scripts import Ledger, offered, on_both_loops, results, system_sent, tide, write_skill
-from tests.conversation.scripted import Call, wind
 from tests.support.calls import codes
+from tests.support.scripted import Call, wind
 
 BODY = "Use the table.\n\n---\nThen ask."
 SKILL = f"---\ndescription: Café tides.\nallowed-tools: [tide]\nsee_also:\n  - wind\n---\n{BODY}\n"

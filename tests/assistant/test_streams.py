@@ -8,9 +8,9 @@ import pytest
 
 from llmclient import Assistant, ChatMessage, LlmClient, LlmError, RateLimitError, StreamInterruptedError
 from tests.assistant.scripts import Ledger, on_both_loops, results, tide
-from tests.conversation.scripted import Call, says
 from tests.support.calls import until
 from tests.support.formats import CHAT, STALLED
+from tests.support.scripted import Call, says
 
 
 class Stuck:

@@ -8,8 +8,8 @@ import anyio
 
 from llmclient import Assistant, LlmClient, MemoryDirectory, Tenant, Timeouts, ToolContext
 from tests.assistant.scripts import on_both_loops, reply_to, results
-from tests.conversation.scripted import Call, says
 from tests.support.formats import CHAT
+from tests.support.scripted import Call, says
 
 CURRENT = contextvars.ContextVar("current")
 IDS = [f"shop{n:03}" for n in range(200)]

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 
 from llmclient import Media, OutputValidationError, ToolError, ToolResult, tool
 from tests.assistant.scripts import Ledger, on_both_loops, reply_to, results, tide
-from tests.conversation.scripted import PNG, Call, says
 from tests.support.calls import codes
 from tests.support.formats import ANTHROPIC, CHAT
+from tests.support.scripted import PNG, Call, says
 
 REQUEST = contextvars.ContextVar("request")
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from llmclient import Assistant, ChatMessage, ContextLengthError, LlmClient, OpenAIChat, ToolCall, ToolResult
 from tests.assistant.scripts import TOO_LONG, Ledger, conversation, reply_to, sent, system_sent
-from tests.conversation.scripted import Call
 from tests.support.calls import codes
 from tests.support.canned import canned
 from tests.support.checkers import problems
 from tests.support.formats import CHAT
+from tests.support.scripted import Call
 
 # An exchange: the length of its texts, and the number of calls in each of its steps.
 SHAPES = st.lists(st.tuples(st.integers(0, 400), st.lists(st.integers(1, 3), max_size=2)), max_size=20)

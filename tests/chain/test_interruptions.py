@@ -4,7 +4,7 @@ import pytest
 
 from llmclient import AllProvidersFailedError, InvalidResponseError, LlmClient, StreamInterruptedError
 from tests.chain.virtual import asked, breaks, chain, fails, outcome, says, scripted, story, virtual
-from tests.conversation import scripted as turns
+from tests.support import scripted as turns
 from tests.support.calls import ask, codes
 from tests.support.canned import canned
 from tests.support.formats import ANTHROPIC, CHAT, named

@@ -16,11 +16,11 @@ from llmclient import (
     Tenant,
     UnavailableError,
 )
-from tests.conversation.scripted import Think, says
 from tests.formats.reading import failure, read
 from tests.support.calls import ask
 from tests.support.converse import BEDROCK
 from tests.support.formats import ANTHROPIC, CHAT, FORMATS, GEMINI, OLLAMA, RESPONSES, sse
+from tests.support.scripted import Think, says
 from tests.support.server import json_reply
 
 ENDINGS = {ANTHROPIC: b"end_turn", CHAT: b"stop", GEMINI: b"STOP", OLLAMA: b"stop"}

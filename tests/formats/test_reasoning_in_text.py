@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmclient import LlmClient, provider
-from tests.conversation.scripted import Think, preview, user, write
 from tests.formats.reading import failure, read
 from tests.support.calls import ask, codes
 from tests.support.canned import canned
 from tests.support.converse import BEDROCK
 from tests.support.formats import CHAT, FORMATS, OLLAMA, RESPONSES, named
+from tests.support.scripted import Think, preview, user, write
 
 
 async def answer(wire, model, pieces, stream=True, **options):

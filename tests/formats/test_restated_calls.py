@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmclient import Assistant, ChatMessage, LlmClient, ToolCall, dump_messages, load_messages
-from tests.conversation.scripted import Call, says, write
 from tests.formats.reading import calls, read
 from tests.support.calls import codes
 from tests.support.converse import BEDROCK
 from tests.support.formats import ANTHROPIC, CHAT, FORMATS, RESPONSES, named
+from tests.support.scripted import Call, says, write
 from tests.support.server import json_reply
 
 VALUES = st.recursive(

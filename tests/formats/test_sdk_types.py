@@ -15,9 +15,9 @@ from openai.types.responses import response_create_params
 from pydantic import BaseModel
 
 from llmclient import ChatMessage, LlmClient, Media, Text, ToolResult, provider
-from tests.conversation.scripted import PDF, PNG, WAV, Call, Think, says, tide, user
 from tests.support.calls import ask
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, RESPONSES
+from tests.support.scripted import PDF, PNG, WAV, Call, Think, says, tide, user
 
 _hints = functools.cache(lambda shape: typing_extensions.get_type_hints(shape, include_extras=True))
 _WRAPPERS = (typing.Annotated, typing_extensions.Required, typing_extensions.NotRequired)

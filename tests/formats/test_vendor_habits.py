@@ -13,11 +13,11 @@ from llmclient import (
     load_messages,
     provider,
 )
-from tests.conversation.scripted import preview, tide, user
 from tests.formats.reading import failure
 from tests.support.calls import ask, codes
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, sse
 from tests.support.lookups import embeddings
+from tests.support.scripted import preview, tide, user
 from tests.support.server import json_reply
 
 IMAGE = "data:image/png;base64,AAAA"

@@ -16,7 +16,7 @@ from tests.formats.reading import failure
 from tests.support.calls import ask
 from tests.support.formats import CHAT, OLLAMA
 from tests.support.server import Reply
-from tests.test_sync import run_script
+from tests.sync.test_sync import run_script
 
 GZIP = {"content-encoding": "gzip"}
 
