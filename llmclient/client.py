@@ -19,7 +19,7 @@ from llmclient.calls.lookup import (
     list_models,
 )
 from llmclient.calls.options import OPTIONS, Options
-from llmclient.chain.call import Call, Services
+from llmclient.chain.call import CallContext, Services
 from llmclient.chain.gate import Gate
 from llmclient.chain.run import Run
 from llmclient.core.policies import Breaker, Timeouts, is_count
@@ -229,7 +229,9 @@ class LlmClient:
 
         clean = read_options({**options, "output": output}, OPTIONS)
         self._check_budget(clean)
-        new_call = functools.partial(Call, self._services, self._chains.choose(clean), clean, self._defaults)
+        new_call = functools.partial(
+            CallContext, self._services, self._chains.choose(clean), clean, self._defaults
+        )
         return Bulk(new_call, prompts, concurrency, progress)
 
     async def embed(
@@ -349,5 +351,5 @@ class LlmClient:
                 "in variables, LLMCLIENT_STATE_URL or LLMCLIENT_STATE=memory"
             )
 
-    def _call(self, options: dict[str, Any]) -> Call:
-        return Call(self._services, self._chains.choose(options), options, self._defaults)
+    def _call(self, options: dict[str, Any]) -> CallContext:
+        return CallContext(self._services, self._chains.choose(options), options, self._defaults)

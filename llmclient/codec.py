@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -96,6 +96,25 @@ def as_received(value: Any) -> str:
         except ValueError:
             return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return text
+
+
+def to_plain(value: Any) -> Any:
+    """Any value as JSON values. Bytes are base64, amounts are text, and an unknown object is its `str`."""
+    from pydantic_core import to_jsonable_python
+
+    if isinstance(value, msgspec.Struct | Exception) and hasattr(value, "to_dict"):
+        return value.to_dict()
+    if isinstance(value, msgspec.Struct):
+        return to_plain(msgspec.to_builtins(value, enc_hook=to_plain))
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, WrittenFloat):
+        value = float(value)
+    return to_jsonable_python(value, by_alias=True, bytes_mode="base64", inf_nan_mode="null", fallback=str)
 
 
 def digest(*values: Any) -> str:

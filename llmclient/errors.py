@@ -17,6 +17,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from llmclient import codec
+
 if TYPE_CHECKING:
     from llmclient.core.messages import ChatMessage
     from llmclient.core.response import Attempt, Response
@@ -31,6 +33,13 @@ class LlmError(Exception):
 
     attempts: tuple[Attempt, ...] = ()
     messages: Sequence[ChatMessage] = ()  # From an assistant: the turns that the reply had completed.
+
+    def to_dict(self) -> dict[str, Any]:
+        """The class's name as `type`, the text as `message`, and every field, as JSON values."""
+        fields = {"retryable": self.retryable} if isinstance(self, ProviderError) else {}
+        fields |= {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        plain: dict[str, Any] = codec.to_plain(fields)
+        return {"type": type(self).__name__, "message": str(self.args[0] if self.args else ""), **plain}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls __init__ with args alone, and drops the cause.

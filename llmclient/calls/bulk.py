@@ -11,7 +11,7 @@ import msgspec
 
 from llmclient import runtime
 from llmclient.calls.chat import Chat
-from llmclient.chain.call import Call
+from llmclient.chain.call import CallContext
 from llmclient.chain.recovery import LONGEST_WAIT
 from llmclient.chain.run import Run
 from llmclient.core.messages import ChatMessage
@@ -59,7 +59,7 @@ class Bulk(Generic[T_co]):
     _closed = False
 
     def __init__(
-        self, new_call: Callable[[], Call], prompts: Prompts, concurrency: int, progress: bool
+        self, new_call: Callable[[], CallContext], prompts: Prompts, concurrency: int, progress: bool
     ) -> None:
         if not is_count(concurrency):
             raise InvalidRequestError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}")
@@ -115,7 +115,7 @@ class _Job:
     _progress: "Progress | None" = None
 
     def __init__(
-        self, new_call: Callable[[], Call], prompts: Prompts, concurrency: int, progress: bool
+        self, new_call: Callable[[], CallContext], prompts: Prompts, concurrency: int, progress: bool
     ) -> None:
         self.runtime = runtime.current()
         self._new_call = new_call
@@ -256,7 +256,7 @@ def _is_locked_out(error: Exception) -> bool:
 _RESERVED_PAUSE = 0.2
 
 
-async def _generate_patiently(call: Call, messages: list[ChatMessage]) -> Response[Any]:
+async def _generate_patiently(call: CallContext, messages: list[ChatMessage]) -> Response[Any]:
     """Go through the chain as usual, and then queue for the providers that had no room."""
     targets = call.chain.order()
     while True:

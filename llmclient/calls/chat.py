@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from llmclient import codec, runtime
 from llmclient.callbacks import call_in_caller
-from llmclient.chain.call import Call
+from llmclient.chain.call import CallContext
 from llmclient.chain.exchange import Exchange
 from llmclient.chain.operation import AttemptFailed, Estimate, Operation, PreparedRequest
 from llmclient.core.events import DoneEvent, Event
@@ -65,7 +65,7 @@ class Chat(Operation[Response[Any]]):
     partial: Response[Any] = _NOTHING  # What the caller holds from attempts that are closed.
     _continued: Response[Any] | None = None  # The part that the next attempt goes on with.
 
-    def __init__(self, call: Call, messages: list[ChatMessage], streaming: bool = False) -> None:
+    def __init__(self, call: CallContext, messages: list[ChatMessage], streaming: bool = False) -> None:
         super().__init__(call)
         self.messages = messages
         self.streaming = streaming
@@ -113,6 +113,7 @@ class Chat(Operation[Response[Any]]):
             provider.address(provider.path(request)), body, request.notes, request
         )
         request.size = len(prepared.body)
+        request.keeps_frames = not self.streaming or self.call.policy.get("keep_frames", False)
         return prepared
 
     def estimate(self, access: Access, request: PreparedRequest) -> Estimate:
@@ -180,7 +181,7 @@ class Chat(Operation[Response[Any]]):
         if (earlier := self._continued) is not None:
             message = _joined(earlier.reasoning, earlier.content, message)
             notes += (_CONTINUED,) if earlier.content else ()
-        names = target.quirks["context_headers"]
+        names, decoder = target.quirks["context_headers"], exchange.decoder
         return Response(
             message,
             target.name,
@@ -196,6 +197,7 @@ class Chat(Operation[Response[Any]]):
             None,
             read_session(headers, names, self.call.tenant) if names else None,
             draft.response_id,
+            raw_reply=decoder.raw_reply if is_whole and isinstance(decoder, Decoder) else None,
         )
 
     async def _is_accepted(self, exchange: Exchange, response: Response[Any]) -> bool:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from llmclient import codec, runtime
 from llmclient.calls.chat import Chat
-from llmclient.chain.call import Call, Services
+from llmclient.chain.call import CallContext, Services
 from llmclient.chain.run import Run, scope_for
 from llmclient.core.messages import ChatMessage
 from llmclient.core.response import Check, Preview
@@ -71,7 +71,7 @@ async def check_all(services: Services, chain: ProviderChain, options: dict[str,
     rows: dict[Target, Check] = {}
 
     async def check(target: Target) -> None:
-        call = Call(replace(services, retries=0), chain, options, {})
+        call = CallContext(replace(services, retries=0), chain, options, {})
         began, error = time.perf_counter(), None
         try:
             await Run(_TinyChat(call, [ChatMessage("user", "Say OK.")]), [target]).complete()
@@ -102,7 +102,7 @@ class Health(msgspec.Struct, frozen=True):
     in_flight: int
 
 
-def health_of(call: Call, target: Target, operation: OperationName) -> Health:
+def health_of(call: CallContext, target: Target, operation: OperationName) -> Health:
     if operation not in (names := get_args(OperationName)):
         raise InvalidRequestError(f"operation must be {' or '.join(map(repr, names))}, not {operation!r}")
     try:

@@ -9,7 +9,7 @@ import anyio
 from llmclient import errors
 from llmclient.calls.chat import TEMPLATE_TOKENS, TURN_TOKENS
 from llmclient.calls.lookup import CountText, Lookup, list_models
-from llmclient.chain.call import Call
+from llmclient.chain.call import CallContext
 from llmclient.chain.operation import Estimate, PreparedRequest
 from llmclient.chain.run import Run
 from llmclient.core.messages import text_bytes
@@ -28,7 +28,7 @@ _TOO_MANY = re.compile(r"batch|too many (inputs|tokens)|per.request|array length
 class _Job:
     """What the batches of one call share."""
 
-    def __init__(self, call: Call, dimensions: int | None) -> None:
+    def __init__(self, call: CallContext, dimensions: int | None) -> None:
         self.call = call
         self.dimensions = self.width = dimensions
         able = {target: made for target in call.chain.targets if (made := embedder_of(target.provider))}
@@ -112,7 +112,7 @@ class _Embed(Lookup[Embeddings]):
         return Embeddings(vectors, target.name, model, report.usage, (), tuple(request.notes))
 
 
-async def embed(call: Call, given: object, dimensions: int | None) -> Embeddings:
+async def embed(call: CallContext, given: object, dimensions: int | None) -> Embeddings:
     texts = _read_texts(given)
     if dimensions is not None and not is_count(dimensions):
         raise errors.InvalidRequestError(f"dimensions must be a whole number, 1 or more, not {dimensions!r}")
@@ -159,7 +159,9 @@ _AT_ONCE = 8
 _MARKERS = 2  # Tokens that a tokenizer may put round a text.
 
 
-async def _check_lengths(call: Call, formats: Mapping[Target, Embedder], texts: list[str]) -> list[Target]:
+async def _check_lengths(
+    call: CallContext, formats: Mapping[Target, Embedder], texts: list[str]
+) -> list[Target]:
     """For providers that cut long texts and say nothing: raise if one is too long, before any is paid for.
 
     Returns the providers for which nobody could tell.
@@ -194,7 +196,7 @@ async def _check_lengths(call: Call, formats: Mapping[Target, Embedder], texts: 
     return []
 
 
-async def _count(call: Call, targets: list[Target], waiting: set[str]) -> dict[str, int]:
+async def _count(call: CallContext, targets: list[Target], waiting: set[str]) -> dict[str, int]:
     counts: dict[str, int] = {}
     failures: list[LlmError] = []
 

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from llmclient import codec
 from llmclient.calls.options import OPTIONS
-from llmclient.chain.call import Call
+from llmclient.chain.call import CallContext
 from llmclient.chain.exchange import Exchange
 from llmclient.chain.operation import Operation, PreparedRequest
 from llmclient.chain.run import Run
 from llmclient.core.messages import ChatMessage
 from llmclient.core.policies import Timeouts
 from llmclient.core.response import ModelInfo, Usage
-from llmclient.core.settings import merge
+from llmclient.core.settings import COUNT, Option, merge
 from llmclient.errors import InvalidResponseError, ProviderError
 from llmclient.providers.base import translate
 from llmclient.providers.decoder import BodyDecoder, malformed, read_json
@@ -42,16 +42,18 @@ class ListOptions(TypedDict, total=False):
     total_timeout: float | None
     tenant: Tenant | None
     headers: Mapping[str, Mapping[str, str]] | None
+    metadata: Mapping[str, Any] | None
 
 
 class EmbedOptions(ListOptions, total=False):
     """The keywords of `embed`."""
 
     extra_body: Mapping[str, Mapping[str, Any]] | None
+    response_cache: bool | Literal["refresh"] | None
 
 
 LIST_OPTIONS = {name: OPTIONS[name] for name in ListOptions.__annotations__}
-EMBED_OPTIONS = {name: OPTIONS[name] for name in EmbedOptions.__annotations__}
+EMBED_OPTIONS = {name: OPTIONS[name] for name in EmbedOptions.__annotations__} | {"dimensions": Option(COUNT)}
 
 
 class Lookup(Operation[T]):
@@ -82,7 +84,7 @@ class CountTokens(Lookup[int]):
     name = "count_tokens"
     billed = False
 
-    def __init__(self, call: Call, messages: list[ChatMessage]) -> None:
+    def __init__(self, call: CallContext, messages: list[ChatMessage]) -> None:
         super().__init__(call)
         self._messages = messages
 
@@ -120,7 +122,7 @@ class CountTokens(Lookup[int]):
 class CountText(CountTokens):
     """Counts one text with nothing added to it."""
 
-    def __init__(self, call: Call, text: str) -> None:
+    def __init__(self, call: CallContext, text: str) -> None:
         super().__init__(call, [ChatMessage("user", text)])
 
     def _chat_body(self, access: Access) -> dict[str, Any]:
@@ -136,7 +138,7 @@ class _ListPage(Lookup[tuple[Target, Page]]):
     name = "list_models"
     billed = False
 
-    def __init__(self, call: Call, cursors: list[str], models: int) -> None:
+    def __init__(self, call: CallContext, cursors: list[str], models: int) -> None:
         super().__init__(call)
         self._cursors = cursors  # Of every page after the first, up to this one.
         self._models = models  # On the pages before.
@@ -167,7 +169,7 @@ class _ListPage(Lookup[tuple[Target, Page]]):
         return target, page
 
 
-async def list_models(call: Call, targets: list[Target]) -> list[ModelInfo]:
+async def list_models(call: CallContext, targets: list[Target]) -> list[ModelInfo]:
     while True:
         target, page = await Run(_ListPage(call, [], 0), targets).complete()
         try:
@@ -178,7 +180,7 @@ async def list_models(call: Call, targets: list[Target]) -> list[ModelInfo]:
                 raise
 
 
-async def _read_on(call: Call, target: Target, page: Page) -> list[ModelInfo]:
+async def _read_on(call: CallContext, target: Target, page: Page) -> list[ModelInfo]:
     models: dict[str, ModelInfo] = {}
     cursors: list[str] = []
     while True:

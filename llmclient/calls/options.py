@@ -1,13 +1,14 @@
 """The options of a call. `core.settings` says how an option is declared."""
 
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, get_args
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated, Any, Literal, get_args
 
 from llmclient.chain.recovery import OnInterrupt
 from llmclient.core.output import read_output
+from llmclient.core.plain import FrozenDict
 from llmclient.core.policies import is_count
 from llmclient.core.response import Response
-from llmclient.core.settings import SECONDS, Option, Settings, declared, must_be, one_of
+from llmclient.core.settings import BOOLEAN, SECONDS, Option, Settings, declared, must_be, one_of
 from llmclient.files import ID_RULE, is_id
 from llmclient.targets.pool import Providers
 from llmclient.tenants.tenant import SESSION_RULE, Tenant, is_session
@@ -17,6 +18,12 @@ _FUNCTION = must_be("a function", callable)
 
 def _read_delay(value: Any) -> Any:
     return 0 if value == 0 else SECONDS(value)
+
+
+def _read_metadata(value: Any) -> FrozenDict:
+    if not isinstance(value, Mapping) or not all([isinstance(key, str) for key in value]):
+        raise ValueError("must be a dict whose keys are strings")
+    return FrozenDict(value)
 
 
 class Options(Settings, total=False):
@@ -58,6 +65,18 @@ class Options(Settings, total=False):
             must_be("a Tenant", lambda value: isinstance(value, Tenant)), "[Whose call](tenants.md) it is"
         ),
     ]
+    metadata: Annotated[
+        Mapping[str, Any] | None,
+        Option(_read_metadata, "Your own labels, for [hooks](hooks.md) and attempts. They are never sent"),
+    ]
+    response_cache: Annotated[
+        bool | Literal["refresh"] | None,
+        Option(
+            must_be("True, False or 'refresh'", lambda value: isinstance(value, bool) or value == "refresh"),
+            '`False` skips the [response cache](response-cache.md), and `"refresh"` replaces its answer',
+        ),
+    ]
+    keep_frames: Annotated[bool | None, Option(BOOLEAN, "A stream keeps its frames, for `response.raw`")]
     gateway_skill: Annotated[
         str | None,
         Option(must_be(ID_RULE, is_id), "The skill for an [agent gateway](tenants.md#the-hermes-gateway)"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgspec
 
 from llmclient.chain.gate import Gate
+from llmclient.core.plain import EMPTY, FrozenDict
 from llmclient.core.prices import PriceSource
 from llmclient.core.response import Attempt, Usage
 from llmclient.errors import AuthenticationError, ConfigurationError, ProviderError, ProviderTimeoutError
@@ -55,20 +57,30 @@ class Services(msgspec.Struct, frozen=True):
     observer: Observer | None
 
 
-class Call:
+class CallContext:
     """One call of the user's. It may take several runs, as for the batches of `embed`.
 
     They share its options, its `total_timeout` and its record of attempts.
     """
 
     def __init__(
-        self, services: Services, chain: ProviderChain, options: dict[str, Any], defaults: Mapping[str, Any]
+        self,
+        services: Services,
+        chain: ProviderChain,
+        options: dict[str, Any],
+        defaults: Mapping[str, Any],
+        id: str = "",
     ) -> None:
+        self.id = id or os.urandom(16).hex()
         self.services = services
         self.chain = chain
         self.options = options  # Only those that the call itself gave.
         self.policy = {**defaults, **options}  # For the options that no adapter overrides.
         self.tenant: Tenant | None = self.policy.get("tenant")
+        self.metadata: FrozenDict = self.policy.get("metadata", EMPTY)
+        if "metadata" in options and "metadata" in defaults:
+            self.metadata = FrozenDict(defaults["metadata"] | options["metadata"])
+        self.output_is_wrapped = False  # The answer holds the typed output under a key.
         self.attempts: list[Attempt] = []
         self.began = self.deadline = math.inf  # Until its first run starts, on the event loop's clock.
         self.waits_for_room = False  # It stays in a provider's queue for as long as it takes.
@@ -76,6 +88,12 @@ class Call:
         self._access: dict[Target, Access] = {}
         if "session" in options:
             check_session(options["session"], self.tenant)
+
+    def another(self) -> "CallContext":
+        """A new call with the same chain and options."""
+        call = CallContext(self.services, self.chain, self.options, self.policy)
+        call.metadata = self.metadata
+        return call
 
     def start_clock(self, now: float) -> None:
         if self.began == math.inf:

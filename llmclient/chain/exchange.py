@@ -211,6 +211,8 @@ class Exchange:
             tenant,
             paid_by,
             bill,
+            operation.call.id,
+            operation.call.metadata,
         )
 
     def failure(self, error: ProviderError) -> AttemptFailed:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 
-from llmclient.chain.call import Call
+from llmclient.chain.call import CallContext
 from llmclient.core.events import Event
 from llmclient.core.response import Note
 from llmclient.errors import LlmError
@@ -104,7 +104,7 @@ class Operation(Generic[T]):
     streaming = False  # The caller is given events as they come.
     hedge_after: float | None = None
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CallContext) -> None:
         self.call = call
 
     def why_not(self, target: Target) -> str | None:

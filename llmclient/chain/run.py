@@ -443,8 +443,19 @@ class Run(Generic[T]):
     def _skipped(self, target: Target, error: ProviderError) -> Attempt:
         error.provider = target.name
         error.__context__ = error.__traceback__ = None
-        tenant = self._call.tenant.id if self._call.tenant else None
-        return Attempt(target.name, target.provider.model, 0.0, error, NO_USAGE, "skipped", tenant)
+        call = self._call
+        tenant = call.tenant.id if call.tenant else None
+        return Attempt(
+            target.name,
+            target.provider.model,
+            0.0,
+            error,
+            NO_USAGE,
+            "skipped",
+            tenant,
+            call_id=call.id,
+            metadata=call.metadata,
+        )
 
     def _record(self, target: Target, attempt: Attempt) -> None:
         self._call.attempts.append(attempt)

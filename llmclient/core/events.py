@@ -2,35 +2,34 @@
 
 from typing import Any, ClassVar, Literal, TypeAlias
 
-import msgspec
-
 from llmclient.core.messages import ToolCall
+from llmclient.core.plain import PlainData
 from llmclient.core.response import Response
 from llmclient.errors import LlmError
 
 
-class TextEvent(msgspec.Struct, frozen=True, gc=False):
+class TextEvent(PlainData, frozen=True, gc=False):
     """The next piece of the answer."""
 
     type: ClassVar[Literal["text"]] = "text"
     text: str
 
 
-class ReasoningEvent(msgspec.Struct, frozen=True, gc=False):
+class ReasoningEvent(PlainData, frozen=True, gc=False):
     """The next piece of the model's reasoning."""
 
     type: ClassVar[Literal["reasoning"]] = "reasoning"
     text: str
 
 
-class ToolCallEvent(msgspec.Struct, frozen=True):
+class ToolCallEvent(PlainData, frozen=True):
     """A complete tool call."""
 
     type: ClassVar[Literal["tool_call"]] = "tool_call"
     call: ToolCall
 
 
-class CustomEvent(msgspec.Struct, frozen=True):
+class CustomEvent(PlainData, frozen=True):
     """A gateway's own server-sent event, with its data as parsed JSON."""
 
     type: ClassVar[Literal["custom"]] = "custom"
@@ -38,21 +37,21 @@ class CustomEvent(msgspec.Struct, frozen=True):
     data: Any
 
 
-class PartialEvent(msgspec.Struct, frozen=True):
+class PartialEvent(PlainData, frozen=True):
     """The typed output so far, as plain JSON values that have not been validated."""
 
     type: ClassVar[Literal["partial"]] = "partial"
     value: Any
 
 
-class RestartEvent(msgspec.Struct, frozen=True):
+class RestartEvent(PlainData, frozen=True):
     """Discard everything so far: the answer failed with `error` and starts afresh."""
 
     type: ClassVar[Literal["restart"]] = "restart"
     error: LlmError
 
 
-class DoneEvent(msgspec.Struct, frozen=True):
+class DoneEvent(PlainData, frozen=True):
     """The last event, with the whole response."""
 
     type: ClassVar[Literal["done"]] = "done"

@@ -1,5 +1,6 @@
 """What calls give back."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from decimal import Decimal
@@ -7,16 +8,26 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from llmclient.core.messages import ChatMessage, Reasoning, ToolCall
-from llmclient.core.prices import Bill
-from llmclient.errors import LlmError
+from llmclient import codec, errors
+from llmclient.core.http import Headers
+from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
+from llmclient.core.output import Mismatch, read_output
+from llmclient.core.plain import EMPTY, FrozenDict, PlainData, RawReply, fields_of
+from llmclient.core.prices import Bill, PriceSource
+from llmclient.core.storage import FORMAT as MESSAGES_FORMAT
+from llmclient.core.storage import VERSION as MESSAGES_VERSION
+from llmclient.core.storage import load_messages
+from llmclient.errors import InvalidRequestError, LlmError
 
+T = TypeVar("T", bound=msgspec.Struct)
 T_co = TypeVar("T_co", covariant=True)
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter", "other"]
 Outcome: TypeAlias = Literal["answered", "failed", "skipped", "lost", "cancelled"]
 
+VERSION = 1  # Of what `Response.to_dict` writes.
 
-class Usage(msgspec.Struct, frozen=True, gc=False):
+
+class Usage(PlainData, frozen=True, gc=False):
     """Token counts, None where nothing was reported. Input includes the cache; output includes reasoning."""
 
     input_tokens: int | None = None
@@ -36,6 +47,7 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
 
 
 NO_USAGE = Usage()
+_UNUSED = Usage(0, 0)
 
 
 def add_counts(*counts: int | None) -> int | None:
@@ -47,14 +59,14 @@ def add_counts(*counts: int | None) -> int | None:
     return total
 
 
-class Note(msgspec.Struct, frozen=True, gc=False):
+class Note(PlainData, frozen=True, gc=False):
     """One thing that translation moved, rewrote or left out."""
 
     code: str
     message: str
 
 
-class Attempt(msgspec.Struct, frozen=True):
+class Attempt(PlainData, frozen=True, eq=False):
     """One provider's part in a call. `error` is None for the attempt that answered."""
 
     provider: str
@@ -66,6 +78,8 @@ class Attempt(msgspec.Struct, frozen=True):
     tenant: str | None = None
     paid_by: Literal["operator", "tenant"] = "operator"
     bill: Bill | None = None
+    call_id: str = ""  # The same for all the attempts of one call, and in its hooks.
+    metadata: Mapping[str, Any] = EMPTY  # The call's own.
 
     @property
     def cost(self) -> Decimal | None:
@@ -79,6 +93,17 @@ class Attempt(msgspec.Struct, frozen=True):
         """It ended before the provider had counted it, so `cost` is the most that it can have cost."""
         return self.bill is not None and self.bill.estimate is not None
 
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, `cost` and `estimated`, as JSON values."""
+        return fields_of(self, "cost", "estimated", but=["bill"])
+
+    def __eq__(self, other: object) -> bool:
+        """By value, so that an attempt that went through JSON equals the original."""
+        return self is other or (isinstance(other, Attempt) and self.to_dict() == other.to_dict())
+
+    def __hash__(self) -> int:
+        return hash((self.provider, self.model, self.latency_ms))
+
 
 def total_cost(attempts: Iterable[Attempt]) -> Decimal | None:
     """The sum over some attempts, or None if any one's cost is unknown."""
@@ -90,7 +115,7 @@ def total_cost(attempts: Iterable[Attempt]) -> Decimal | None:
     return total
 
 
-class Response(msgspec.Struct, Generic[T_co], frozen=True):
+class Response(PlainData, Generic[T_co], frozen=True):
     """A whole answer. Append `message` to the history to go on with the conversation."""
 
     message: ChatMessage
@@ -107,11 +132,70 @@ class Response(msgspec.Struct, Generic[T_co], frozen=True):
     output: T_co
     session: str | None = None  # The id that an agent gateway sent back.
     response_id: str | None = None  # The answer's own id, such as `chatcmpl-...`.
+    cached: bool = False  # It came from the response cache, or from an equal call that was in flight.
+    raw_reply: RawReply | None = None
+
+    @classmethod
+    def from_content(cls, content: str, *, provider: str = "", model: str = "") -> "Response[Any]":
+        """A finished answer that no provider gave, such as one for a `before` hook to return."""
+        message = ChatMessage("assistant", content)
+        return Response(message, provider, model, 0.0, "stop", None, _UNUSED, (), (), None, Headers({}), None)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any], *, output: object = None) -> "Response[Any]":
+        """Read what `to_dict` wrote. `output` stays JSON values, unless you give its type again.
+
+        Raises:
+            InvalidRequestError: The data is damaged, is from a newer release, or does not match `output`.
+        """
+        version = data.get("version") if isinstance(data, Mapping) else None
+        if type(version) is not int:
+            raise InvalidRequestError("this is not a dict written by Response.to_dict")
+        if version > VERSION:
+            raise InvalidRequestError(f"the response has format version {version}: upgrade llmclient")
+        try:
+            response = _read_response(data)
+            if output is None or response.output is None:
+                return response
+            value = read_output(output).validate(codec.to_text(response.output), wrapped=False)
+        except Mismatch as mismatch:
+            raise InvalidRequestError(
+                f"the stored output is not valid: {'; '.join(mismatch.lines)}"
+            ) from None
+        except (*codec.MALFORMED, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+            raise InvalidRequestError(f"the stored response is damaged: {error!r}") from None
+        return msgspec.structs.replace(response, output=value)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, `content`, `cost` and `raw`, as JSON values. `from_dict` reads them."""
+        return {"version": VERSION, **fields_of(self, "content", "cost", "raw", but=["raw_reply"])}
+
+    def replace(self, *, content: str | None = None, **fields: Any) -> "Response[Any]":
+        """A copy with other text, another whole `message`, or other fields.
+
+        New text keeps the reasoning and the tool calls. All that repeats the old text is dropped, such as
+        `raw` and `output`. After a hook, the client validates `output` again.
+        """
+        if content is not None:
+            fields["message"] = _with_text(fields.get("message", self.message), content)
+        if (message := fields.get("message", self.message)) != self.message:
+            fields = dict.fromkeys(_FROM_THE_TEXT) | fields
+            if self.finish_reason == "tool_calls" and not message.tool_calls:
+                fields.setdefault("finish_reason", "stop")
+        return msgspec.structs.replace(self, **fields)
+
+    @property
+    def raw(self) -> Any:
+        """The provider's reply as parsed JSON, or a list of frames if it came as a stream.
+
+        It is parsed anew at each read. For `generate_stream` it is None, unless `keep_frames=True`.
+        """
+        return self.raw_reply and self.raw_reply.parse()
 
     @property
     def cost(self) -> Decimal | None:
         """US dollars over all attempts, or None if a price is unknown. It is worked out when read."""
-        return total_cost(self.attempts) if self.attempts else None
+        return total_cost(self.attempts) if self.attempts or self.cached or self.usage == _UNUSED else None
 
     @property
     def content(self) -> str:
@@ -129,7 +213,76 @@ class Response(msgspec.Struct, Generic[T_co], frozen=True):
         return "".join([part.text for part in self.message.parts if isinstance(part, Reasoning)])
 
 
-class Preview(msgspec.Struct, frozen=True):
+_FROM_THE_TEXT = ("raw_reply", "output")
+
+
+def _with_text(message: ChatMessage, text: str) -> ChatMessage:
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"content must be a string, not {type(text).__name__}")
+    if text == message.text:
+        return message
+    parts: list[Part] = [part for part in message.parts if not isinstance(part, Text)]
+    first_call = next((at for at, part in enumerate(parts) if isinstance(part, ToolCall)), len(parts))
+    if text or not parts:
+        parts.insert(first_call, Text(text))
+    return ChatMessage(message.role, as_content(parts), message.name)
+
+
+def _read_response(data: Mapping[str, Any]) -> Response[Any]:
+    stored = {"format": MESSAGES_FORMAT, "version": MESSAGES_VERSION, "messages": [data["message"]]}
+    raw = data.get("raw")
+    return _read_struct(
+        Response,
+        data,
+        message=load_messages(stored)[0],
+        attempts=tuple(map(_read_attempt, data["attempts"])),
+        headers=Headers(msgspec.convert(data["headers"], dict[str, str])),
+        output=data["output"],
+        raw_reply=None if raw is None else RawReply(codec.encode_fixing(raw)[0]),
+    )
+
+
+def _read_attempt(data: Mapping[str, Any]) -> Attempt:
+    # The cost is kept as it was then, since prices change.
+    cost = None if data["cost"] is None else Decimal(data["cost"])
+    estimate = msgspec.convert(data["usage"], Usage) if data["estimated"] else None
+    return _read_struct(
+        Attempt,
+        data,
+        error=data["error"] and _read_error(data["error"]),
+        bill=Bill(PriceSource(None, data["model"]), None, 0.0, cost, estimate=estimate),
+        metadata=FrozenDict(data["metadata"]),
+    )
+
+
+def _read_struct(kind: type[T], data: Mapping[str, Any], **given: Any) -> T:
+    """`given` has the fields that msgspec cannot read. It reads and checks the others."""
+    return kind(**msgspec.structs.asdict(msgspec.convert(data, _without(kind, *given))), **given)
+
+
+@functools.cache
+def _without(kind: type[msgspec.Struct], *names: str) -> type[msgspec.Struct]:
+    fields = [field for field in msgspec.structs.fields(kind) if field.name not in names]
+    return msgspec.defstruct(kind.__name__, [(field.name, field.type, field.default) for field in fields])
+
+
+def _read_error(data: Mapping[str, Any]) -> LlmError:
+    """Only this package's classes are made, so stored data cannot name any other code to run."""
+    kind = getattr(errors, data["type"], None)
+    if not (isinstance(kind, type) and issubclass(kind, LlmError)):
+        kind = errors.ProviderError if "provider" in data else LlmError
+    error: LlmError = kind.__new__(kind, data["message"])
+    for name, value in data.items():
+        if name in ("response", "partial") and value is not None:
+            value = _read_response(value)
+        elif name == "attempts":
+            value = tuple(map(_read_attempt, value))
+        if name not in ("type", "message") and not name.startswith("_"):
+            vars(error)[name] = value
+    return error
+
+
+class Preview(PlainData, frozen=True):
     """What one provider would be sent. If it would be passed over, `error` says why and `body` is empty."""
 
     provider: str
@@ -140,7 +293,7 @@ class Preview(msgspec.Struct, frozen=True):
     error: LlmError | None = None
 
 
-class Check(msgspec.Struct, frozen=True):
+class Check(PlainData, frozen=True):
     """The result of one tiny call to one provider."""
 
     provider: str
@@ -150,7 +303,7 @@ class Check(msgspec.Struct, frozen=True):
     error: LlmError | None
 
 
-class Embeddings(msgspec.Struct, frozen=True):
+class Embeddings(PlainData, frozen=True):
     """One vector for each text, in the texts' order. `provider` is the one that answered the last batch."""
 
     vectors: list[list[float]]
@@ -159,6 +312,7 @@ class Embeddings(msgspec.Struct, frozen=True):
     usage: Usage
     attempts: tuple[Attempt, ...]
     notes: tuple[Note, ...] = ()
+    cached: bool = False  # Every vector came from the response cache, or from an equal call in flight.
 
     @property
     def cost(self) -> Decimal | None:
@@ -170,7 +324,7 @@ class Embeddings(msgspec.Struct, frozen=True):
         return f"Embeddings({shape}, provider={self.provider!r}, model={self.model!r})"
 
 
-class ModelInfo(msgspec.Struct, frozen=True):
+class ModelInfo(PlainData, frozen=True):
     """A model that a provider offers. What the provider does not say is None."""
 
     id: str  # As an adapter takes it.

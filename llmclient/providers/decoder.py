@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from llmclient import codec
+from llmclient.core.plain import RawReply
 from llmclient.errors import InvalidResponseError, ProviderError
 from llmclient.framing import Framer, ServerSentEvents, WholeBody
 from llmclient.providers.draft import Draft
@@ -49,10 +50,16 @@ class Decoder:
         self.ended = False  # Nothing more is needed from the connection.
         self._framer: Any = None  # A Framer, once the first bytes have chosen one.
         self._whole = False
+        self._frames: list[tuple[bytes, bytes]] | None = [] if request.keeps_frames else None
 
     @property
     def report(self) -> ReplyReport:
         return self.draft
+
+    @property
+    def raw_reply(self) -> RawReply | None:
+        """What has come, if it was kept."""
+        return RawReply(self._frames[0][1] if self._whole else self._frames) if self._frames else None
 
     def on_event(self, name: bytes, data: bytes) -> None:
         """Read one frame of a stream. `name` is empty where the framing has none."""
@@ -79,6 +86,8 @@ class Decoder:
             if self._framer is None and not (chunk := self._begin(chunk)):
                 return
             for name, data in self._framer.feed(chunk):
+                if self._frames is not None:
+                    self._frames.append((name, data))
                 try:
                     if self._whole:
                         self._on_whole(data)

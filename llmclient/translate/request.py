@@ -31,6 +31,7 @@ class Request:
     argument_names: Mapping[str, dict[str, str]] = {}  # By tool: the caller's name for each renamed argument.
     size: int = 0  # Of the body, in bytes.
     live: bool = False  # The caller is given events as they come. `stream` is about the wire.
+    keeps_frames: bool = False  # For `response.raw`.
     format: str = ""
     model: str = ""
 
