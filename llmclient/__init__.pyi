@@ -20,6 +20,8 @@ from .assistant.values import (
     ToolError as ToolError,
     ToolProgressEvent as ToolProgressEvent,
 )
+from .cache import ResponseCache as ResponseCache
+from .calls.hooks import Call as Call
 from .calls.bulk import Bulk as Bulk, BulkResult as BulkResult
 from .calls.diagnostics import Health as Health
 from .calls.options import Options as Options

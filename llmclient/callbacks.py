@@ -44,24 +44,41 @@ async def call_in_caller(function: Callable[..., T], *arguments: object) -> T:
         future.cancel()  # If the call was cancelled before the function began, it need not run.
 
 
-def notify_caller(name: str, loop: runtime.Runtime, function: Callable[..., Any], *arguments: object) -> None:
-    """As `call_in_caller`, for a function whose result nobody waits for. Its error is logged under `name`.
+def notify_caller(
+    name: str, loop: runtime.Runtime | None, function: Callable[..., Any], *arguments: object
+) -> Future[None] | None:
+    """As `call_in_caller`, for a function that only watches. Its error is logged under `name`.
 
-    A blocking call does not return before a plain function has run. An awaitable runs in the background.
+    A blocking call does not return before a plain function has run. An awaitable runs in the background, on
+    `loop` or the running one. If the function has not yet finished, this gives a future for when it has.
     """
-
-    def finish(get_result: Callable[[], Any]) -> None:
-        try:
-            if inspect.isawaitable(result := get_result()):
-                loop.call_soon(lambda: loop.start_task(functools.partial(_await_logged, name, result)))
-        except Exception:
-            log.exception("%s raised", name)
-
     call, caller = functools.partial(function, *arguments), CALLER.get()
-    if caller is None or inspect.iscoroutinefunction(function):
-        finish(call)
+    is_here = caller is None or inspect.iscoroutinefunction(function)
+    result = _call_logged(name, call) if is_here else None
+    if is_here and result is None:
+        return None
+    finished: Future[None] = Future()
+    done, running = functools.partial(finished.set_result, None), loop or runtime.current()
+
+    def go_on(result: Awaitable[object] | None) -> None:
+        if result is None:
+            return done()
+        running.call_soon(lambda: running.start_task(functools.partial(_await_logged, name, result), done))
+
+    if caller is None or is_here:
+        go_on(result)
     else:
-        caller.submit(call).add_done_callback(lambda future: finish(future.result))
+        caller.submit(call).add_done_callback(lambda future: go_on(_call_logged(name, future.result)))
+    return finished
+
+
+def _call_logged(name: str, call: Callable[[], object]) -> Awaitable[object] | None:
+    try:
+        result = call()
+    except Exception:
+        log.exception("%s raised", name)
+        return None
+    return result if result is not None and inspect.isawaitable(result) else None
 
 
 async def _await_logged(name: str, result: Awaitable[object]) -> None:

@@ -1,18 +1,16 @@
 """The client."""
 
 import contextlib
-import functools
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
-from llmclient.calls.chat import Chat
-from llmclient.calls.diagnostics import Health, OperationName, check_all, health_of, preview
+from llmclient.calls.diagnostics import Health, OperationName, check_all, health_of
+from llmclient.calls.dispatch import Dispatcher, complete_chat
+from llmclient.calls.hooks import Hooks
 from llmclient.calls.lookup import (
-    EMBED_OPTIONS,
-    LIST_OPTIONS,
     CountTokens,
     EmbedOptions,
     ListOptions,
@@ -40,7 +38,9 @@ from llmclient.tenants.tenant import Tenant
 from llmclient.transport.engines import engines, guarded_engines
 
 if TYPE_CHECKING:
+    from llmclient.cache import ResponseCache
     from llmclient.calls.bulk import Bulk, Prompts
+    from llmclient.calls.caching import CachedCalls
     from llmclient.core.response import Embeddings, ModelInfo
 
 T = TypeVar("T")
@@ -68,6 +68,8 @@ class LlmClient:
         allow_private_hosts: Hosts, addresses or networks that a tenant's own chain may reach though they are
             not public.
         telemetry: By default, calls are reported once OpenTelemetry's SDK is in use. False turns that off.
+        hooks: Objects with some of the methods `before`, `event`, `after` and `ended`. They see every call.
+        response_cache: Keeps answers and embeddings, so that an equal call is not paid for again.
     """
 
     def __init__(
@@ -86,6 +88,8 @@ class LlmClient:
         prices: Prices | None = None,
         allow_private_hosts: Collection[str] = (),
         telemetry: Telemetry | bool | None = None,
+        hooks: Sequence[object] = (),
+        response_cache: "ResponseCache | None" = None,
     ) -> None:
         if not is_count(retries, 0):
             raise ConfigurationError(f"retries must be a whole number, 0 or more, not {retries!r}")
@@ -103,8 +107,6 @@ class LlmClient:
         for name in self._defaults:
             if OPTIONS[name].per_call:
                 raise ConfigurationError(f"`{name}` cannot be a default: give it to each call")
-        self._has_chosen_state = state is not None
-        self._check_budget(self._defaults)
         self._services = Services(
             Gate(state or MemoryState(), max_connections),
             engines(engine, http_client, max_connections),
@@ -116,6 +118,15 @@ class LlmClient:
         deadlines = Deadlines().under(timeout).under(self._defaults.get("timeout"))
         setup = Setup(self._defaults, deadlines, breaker, read_prices(prices or {}))
         self._chains = ChainSelector(providers, setup, defaults_for_own_chains(self._defaults))
+        self._dispatcher = Dispatcher(
+            self._services,
+            self._chains,
+            self._defaults,
+            Hooks(hooks),
+            _cached_calls(response_cache),
+            state is not None,
+        )
+        self._check_budget(self._defaults)
 
     @overload
     async def generate(
@@ -149,7 +160,8 @@ class LlmClient:
             OutputValidationError: No provider's answer matched `output`.
             ProviderError: No provider answered.
         """
-        return await Run(self._chat(prompt, output, options, streaming=False)).complete()
+        call = self._dispatcher.context("generate", _with_output(options, output))
+        return await self._dispatcher.run("generate", call, read_prompt(prompt), complete_chat)
 
     @overload
     def generate_stream(
@@ -175,7 +187,8 @@ class LlmClient:
             InvalidRequestError: The prompt or an option is wrong. The stream itself raises what `generate`
                 does until its first content, and `StreamInterruptedError` after that.
         """
-        return Stream(self._chat(prompt, output, options, streaming=True))
+        call = self._dispatcher.context("generate", _with_output(options, output))
+        return Stream(self._dispatcher.stream(call, read_prompt(prompt)))
 
     @overload
     def generate_many(
@@ -227,12 +240,9 @@ class LlmClient:
         """
         from llmclient.calls.bulk import Bulk
 
-        clean = read_options({**options, "output": output}, OPTIONS)
-        self._check_budget(clean)
-        new_call = functools.partial(
-            CallContext, self._services, self._chains.choose(clean), clean, self._defaults
-        )
-        return Bulk(new_call, prompts, concurrency, progress)
+        call = self._dispatcher.context("generate", _with_output(options, output))
+        self._check_budget(call.options)
+        return Bulk(self._dispatcher, call, prompts, concurrency, progress)
 
     async def embed(
         self, texts: str | Iterable[str], dimensions: int | None = None, **options: Unpack[EmbedOptions]
@@ -247,11 +257,14 @@ class LlmClient:
             ContextLengthError: A text is too long for the model.
             ProviderError: No provider with that model answered.
         """
-        from llmclient.calls.embedding import embed
+        from llmclient.calls.embedding import embed, read_texts
 
-        clean = read_options(options, EMBED_OPTIONS)
-        self._check_budget(clean)
-        return await embed(self._call(clean), texts, dimensions)
+        def perform(call: CallContext, texts: list[str]) -> Awaitable["Embeddings"]:
+            cache = self._dispatcher.cache_for(call)
+            return embed(call, read_texts(texts)) if cache is None else cache.embed(call, read_texts(texts))
+
+        call = self._dispatcher.context("embed", {**options, "dimensions": dimensions})
+        return await self._dispatcher.run("embed", call, read_texts(texts), perform)
 
     async def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
         """Return how many input tokens a prompt takes, as the first provider that can count says.
@@ -259,8 +272,10 @@ class LlmClient:
         Raises:
             ProviderError: No provider could count it.
         """
-        call = self._call(read_options({**options, "output": output}, OPTIONS))
-        return await Run(CountTokens(call, read_prompt(prompt))).complete()
+        call = self._dispatcher.context("count_tokens", _with_output(options, output))
+        return await self._dispatcher.run(
+            "count_tokens", call, read_prompt(prompt), lambda *asked: Run(CountTokens(*asked)).complete()
+        )
 
     async def list_models(self, **options: Unpack[ListOptions]) -> "list[ModelInfo]":
         """Return all the models of the first provider that gives its whole list.
@@ -268,8 +283,10 @@ class LlmClient:
         Raises:
             ProviderError: No provider gave one.
         """
-        call = self._call(read_options(options, LIST_OPTIONS))
-        return await list_models(call, call.chain.order())
+        call = self._dispatcher.context("list_models", options)
+        return await self._dispatcher.run(
+            "list_models", call, (), lambda call, _: list_models(call, call.chain.order())
+        )
 
     def preview(
         self, prompt: Prompt, *, output: object = None, stream: bool = False, **options: Unpack[Options]
@@ -279,23 +296,19 @@ class LlmClient:
         Raises:
             InvalidRequestError: The prompt or an option is wrong. One provider's objection is in its row.
         """
-        call = self._call(read_options({**options, "output": output}, OPTIONS))
-        chat = Chat(call, read_prompt(prompt), stream)
-        return [preview(chat, target) for target in call.chain.targets]
+        call = self._dispatcher.context("generate", _with_output(options, output))
+        return self._dispatcher.preview(call, read_prompt(prompt), stream)
 
     async def check(
         self, *, timeout: float | Timeouts | None = None, tenant: Tenant | None = None
     ) -> list[Check]:
         """Make one tiny call to each provider, all at once, and return a row for each, failed or not."""
-        options = read_options(
-            {"timeout": timeout, "tenant": tenant or self._defaults.get("tenant")}, OPTIONS
-        )
-        self._check_budget(options)
-        return await check_all(self._services, self._chains.choose(options), options)
+        call = self._dispatcher.context("check", {"timeout": timeout, "tenant": tenant})
+        return await self._dispatcher.run("check", call, read_prompt("Say OK."), check_all)
 
     def health(self, *, tenant: Tenant | None = None, operation: OperationName = "generate") -> list[Health]:
         """Return what the breaker knows of each provider for one kind of call. Nothing is sent."""
-        call = self._call(read_options({"tenant": tenant}, OPTIONS))
+        call = self._dispatcher.context("health", {"tenant": tenant})
         return [health_of(call, target, operation) for target in call.chain.targets]
 
     @property
@@ -323,6 +336,7 @@ class LlmClient:
 
     async def aclose(self) -> None:
         """Close the client's connections. A later call opens new ones."""
+        await self._dispatcher.hooks.aclose()
         await self._services.engines.aclose()
         await self._services.guarded_engines.aclose()
         await self._services.gate.state.aclose()
@@ -333,23 +347,20 @@ class LlmClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def _chat(self, prompt: Prompt, output: object, options: Mapping[str, Any], streaming: bool) -> Chat:
-        call = self._call(read_options(options if output is None else {**options, "output": output}, OPTIONS))
-        if call.tenant is not None:
-            self._check_budget(call.options)
-        return Chat(call, read_prompt(prompt), streaming)
-
     def _check_budget(self, options: Mapping[str, Any]) -> None:
-        """A budget in memory is a weaker cap than it looks, so the user has to ask for that by name."""
-        tenant = options.get("tenant")
-        if tenant is not None and tenant.budget is not None and not self._has_chosen_state:
-            raise ConfigurationError(
-                f"tenant {tenant.id} has a budget, so the client needs a state to keep its spending in. "
-                "Pass state=RedisState(url) to share it between workers and keep it over restarts, or "
-                "state=MemoryState() to count in this process alone, from nothing at each start. "
-                'In a configuration file, set state.url or state = "memory"; '
-                "in variables, LLMCLIENT_STATE_URL or LLMCLIENT_STATE=memory"
-            )
+        self._dispatcher.check_budget(options)
 
-    def _call(self, options: dict[str, Any]) -> CallContext:
-        return CallContext(self._services, self._chains.choose(options), options, self._defaults)
+
+def _with_output(options: Mapping[str, Any], output: object) -> Mapping[str, Any]:
+    return options if output is None else {**options, "output": output}
+
+
+def _cached_calls(cache: object) -> "CachedCalls | None":
+    if cache is None:
+        return None
+    from llmclient.cache import ResponseCache
+    from llmclient.calls.caching import CachedCalls
+
+    if not isinstance(cache, ResponseCache):
+        raise ConfigurationError("response_cache must be a ResponseCache(path_or_redis_url)")
+    return CachedCalls(cache)

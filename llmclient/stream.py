@@ -1,16 +1,12 @@
 """A streamed answer."""
 
 from copy import copy
-from itertools import accumulate
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from llmclient.calls.chat import Chat
-from llmclient.chain.run import Run
-from llmclient.core.events import Event, ReasoningEvent, TextEvent, ToolCallEvent
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
+from llmclient.calls.streaming import Source
+from llmclient.core.events import Event, TextEvent
 from llmclient.core.response import Response
 from llmclient.errors import LlmError, ProviderError, StreamInterruptedError
-from llmclient.providers.draft import Draft
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -21,15 +17,13 @@ class Stream(Generic[T_co]):
     Entering `async with` waits for the first event, and leaving it closes the connection at once.
     """
 
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
-        self._run = Run(chat)
-        self._unread: tuple[Event, list[_Unread]] | None = None  # For the batch that ends with this event.
-        self._final: Response[T_co] | None = None  # What the caller had when the stream was closed.
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._final: Response[Any] | None = None  # What the caller had when the stream was closed.
 
     async def __aenter__(self) -> Self:
-        if not self._run.ready:
-            await self._run.advance()
+        if not self._source.ready:
+            await self._source.advance()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -39,97 +33,49 @@ class Stream(Generic[T_co]):
         return self
 
     async def __anext__(self) -> Event:
-        ready = self._run.ready
+        ready = self._source.ready
         if not ready:
-            await self._run.advance()
+            await self._source.advance()
             if not ready:
                 raise self._ending() or StopAsyncIteration
         return ready.popleft()
 
     def iter_text(self) -> "TextStream":
         """The text alone. It cannot be taken back, so where the stream would restart, this raises."""
-        self._forbid_restarts()
+        self._source.forbid_restarts()
         return TextStream(self)
 
     @property
     def response(self) -> Response[T_co]:
         """The whole response, once the stream has ended."""
-        if self._run.result is None:
-            raise unfinished(self._run.closed)
-        return self._run.result
+        if self._source.result is None:
+            raise unfinished(self._source.closed)
+        return self._source.result
 
     @property
-    def partial(self) -> Response[T_co]:
+    def partial(self) -> Response[T_co | None]:
         """What the events so far add up to. Its `finish_reason` is `other` until the end."""
-        run = self._run
-        if self._final is not None or run.exchange is None or not run.shown:
-            return self._final or run.result or self._chat.partial
-        assert isinstance(run.exchange.report, Draft)
-        decoded = run.exchange.report.message()
-        return self._chat.response_so_far(run.exchange, message=self._count_unread().taken_from(decoded))
+        return self._final or self._source.partial()
 
     async def aclose(self) -> None:
         """Close the connection. This is safe to repeat."""
         self._discard_unread()
-        await self._run.aclose()
+        await self._source.aclose()
 
     def _discard_unread(self) -> None:
         self._final = self.partial
-        self._run.ready.clear()
-
-    def _count_unread(self) -> "_Unread":
-        """A batch is counted once, so that asking for `partial` after each event takes linear time."""
-        ready = self._run.ready
-        if not ready:
-            return _Unread()
-        if self._unread is None or self._unread[0] is not ready[-1]:
-            self._unread = ready[-1], list(accumulate(reversed(ready), _Unread.plus, initial=_Unread()))
-        return self._unread[1][len(ready)]
+        self._source.ready.clear()
 
     def _ending(self) -> LlmError | None:
         """The error of a stream that has no more events, if ending quietly would pass a part off as whole."""
-        if self._run.result is not None or self._final is not None:
+        if self._source.result is not None or self._final is not None:
             return None
-        if self._run.failure is not None:
-            return copy(self._run.failure)
+        if self._source.failure is not None:
+            return copy(self._source.failure)
         return StreamInterruptedError(ProviderError("it had already failed or been cancelled"), self.partial)
 
-    def _forbid_restarts(self) -> None:
-        if self._run.on_interrupt == "restart":
-            self._run.on_interrupt = "raise"
-
     def __del__(self) -> None:
-        self._run.abandon()
-
-
-class _Unread(NamedTuple):
-    """How much of a message has been decoded, but not yet given to the caller."""
-
-    text: int = 0  # Characters.
-    reasoning: int = 0
-    calls: int = 0
-
-    def plus(self, event: Event) -> "_Unread":
-        return _Unread(
-            self.text + (len(event.text) if type(event) is TextEvent else 0),
-            self.reasoning + (len(event.text) if type(event) is ReasoningEvent else 0),
-            self.calls + (type(event) is ToolCallEvent),
-        )
-
-    def taken_from(self, message: ChatMessage) -> ChatMessage:
-        left: dict[type[Part], int] = {Text: self.text, Reasoning: self.reasoning, ToolCall: self.calls}
-        kept: list[Part] = []
-        for part in reversed(message.parts):
-            unread = left.get(type(part), 0)
-            if not unread:
-                kept.append(part)
-            elif isinstance(part, Text | Reasoning):
-                left[type(part)] = max(0, unread - len(part.text))
-                if unread < len(part.text):
-                    kept.append(type(part)(part.text[:-unread]))
-            else:
-                left[ToolCall] -= 1
-        return ChatMessage("assistant", as_content(kept[::-1]) if kept else "")
+        self._source.abandon()
 
 
 def unfinished(is_over: bool) -> LlmError:

@@ -11,6 +11,7 @@ MODULES = ("llmclient", "llmclient.testing", "llmclient.sse", "llmclient.state.r
 # A heading, the page that explains it, and its names.
 TOPICS = [
     ("Clients", "calling.md", "LlmClient Options Stream Bulk BulkResult SyncLlmClient SyncStream"),
+    ("Hooks and the cache", "hooks.md", "Call ResponseCache"),
     (
         "Messages",
         "history.md",

@@ -11,6 +11,7 @@ import msgspec
 
 from llmclient import runtime
 from llmclient.calls.chat import Chat
+from llmclient.calls.dispatch import Dispatcher
 from llmclient.chain.call import CallContext
 from llmclient.chain.recovery import LONGEST_WAIT
 from llmclient.chain.run import Run
@@ -59,14 +60,19 @@ class Bulk(Generic[T_co]):
     _closed = False
 
     def __init__(
-        self, new_call: Callable[[], CallContext], prompts: Prompts, concurrency: int, progress: bool
+        self,
+        dispatcher: Dispatcher,
+        template: CallContext,
+        prompts: Prompts,
+        concurrency: int,
+        progress: bool,
     ) -> None:
         if not is_count(concurrency):
             raise InvalidRequestError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}")
         if not isinstance(prompts, Iterable | AsyncIterable) or isinstance(prompts, str | bytes | Mapping):
             raise InvalidRequestError(f"prompts must be an iterable of prompts, not {type(prompts).__name__}")
-        self._template = new_call()  # A wrong option is found now.
-        self._start = functools.partial(_Job, new_call, prompts, concurrency, progress)
+        self._template, self._dispatcher = template, dispatcher
+        self._start = functools.partial(_Job, dispatcher, template, prompts, concurrency, progress)
 
     async def __aenter__(self) -> Self:
         return self
@@ -78,8 +84,8 @@ class Bulk(Generic[T_co]):
         return self
 
     async def __anext__(self) -> BulkResult[T_co]:
-        if self._job is None and not self._closed:
-            # A missing key is no one row's fault.
+        # A missing key is no one row's fault. A hook may yet give each row a tenant or a chain that has one.
+        if self._job is None and not self._closed and not any(h.before for h in self._dispatcher.hooks.all):
             await self._template.check_setup(self._template.chain.targets, billed=True)
         if self._closed:
             raise StopAsyncIteration
@@ -115,10 +121,15 @@ class _Job:
     _progress: "Progress | None" = None
 
     def __init__(
-        self, new_call: Callable[[], CallContext], prompts: Prompts, concurrency: int, progress: bool
+        self,
+        dispatcher: Dispatcher,
+        template: CallContext,
+        prompts: Prompts,
+        concurrency: int,
+        progress: bool,
     ) -> None:
         self.runtime = runtime.current()
-        self._new_call = new_call
+        self._dispatcher, self._template = dispatcher, template
         # A prompt holds its slot until the caller takes its result, so a slow caller slows the job.
         self._slots = anyio.Semaphore(concurrency, fast_acquire=True)
         self._results: deque[BulkResult[Any]] = deque()
@@ -186,7 +197,9 @@ class _Job:
 
     async def _answer(self, index: int, messages: list[ChatMessage]) -> None:
         try:
-            response = await _generate_patiently(self._new_call(), messages)
+            response = await self._dispatcher.run(
+                "generate", self._template.another(), messages, _generate_patiently
+            )
         except Exception as error:
             self._finish(BulkResult(index, None, error))
         else:

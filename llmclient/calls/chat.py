@@ -1,5 +1,6 @@
 """The chat operation: a prompt in, a `Response` out, with typed output, `accept` and continuation."""
 
+import hashlib
 import inspect
 import math
 from collections.abc import Mapping, Sequence
@@ -48,7 +49,7 @@ TEMPLATE_TOKENS = 32  # What a chat template adds to a prompt.
 TURN_TOKENS = 8  # And to each turn.
 _TOOL_TOKENS = 600  # The instructions that providers add for tools or a schema.
 _USUAL_ANSWER = 1000
-_NOTHING = Response(
+NOTHING = Response(
     ChatMessage("assistant", ""), "", "", 0.0, "other", None, NO_USAGE, (), (), None, Headers({}), None
 )
 _CONTINUED = Note("continued", "the answer was interrupted, and the next attempt was asked to go on with it")
@@ -62,7 +63,7 @@ class Chat(Operation[Response[Any]]):
     name = "generate"
     has_effects = True
 
-    partial: Response[Any] = _NOTHING  # What the caller holds from attempts that are closed.
+    partial: Response[Any] = NOTHING  # What the caller holds from attempts that are closed.
     _continued: Response[Any] | None = None  # The part that the next attempt goes on with.
 
     def __init__(self, call: CallContext, messages: list[ChatMessage], streaming: bool = False) -> None:
@@ -116,6 +117,14 @@ class Chat(Operation[Response[Any]]):
         request.keeps_frames = not self.streaming or self.call.policy.get("keep_frames", False)
         return prepared
 
+    def identity(self, access: Access) -> list[object]:
+        """All that decides this provider's answer. It is the same in every process, whole or streamed."""
+        self._amended[access.target] = access.target.provider.quirks  # Without what refusals have taught.
+        sent = self.prepare(access)
+        asked: Request = sent.context
+        body = hashlib.sha256(sent.body).hexdigest()
+        return [sent.url, body, asked.local_stops, asked.output and asked.output.schema]
+
     def estimate(self, access: Access, request: PreparedRequest) -> Estimate:
         asked: Request = request.context
         size = text_bytes(asked.system) + sum(map(message_bytes, asked.messages)) + tool_bytes(asked.tools)
@@ -134,8 +143,9 @@ class Chat(Operation[Response[Any]]):
 
     async def finish(self, exchange: Exchange) -> Response[Any]:
         response, policy = self.response_so_far(exchange, is_whole=True), self.call.policy
+        self.call.output_is_wrapped = exchange.request.context.wrapped
         if "output" in policy and response.finish_reason != "tool_calls":
-            response = _with_output(policy["output"], response, exchange.request.context.wrapped)
+            response = _with_output(policy["output"], response, self.call.output_is_wrapped)
         if "accept" in policy and not await self._is_accepted(exchange, response):
             message = "the answer failed the caller's accept test"
             raise AttemptFailed(RejectedResponseError(message, response=response, provider=response.provider))

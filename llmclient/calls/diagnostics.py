@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from llmclient import codec, runtime
 from llmclient.calls.chat import Chat
-from llmclient.chain.call import CallContext, Services
+from llmclient.chain.call import CallContext
 from llmclient.chain.run import Run, scope_for
 from llmclient.core.messages import ChatMessage
-from llmclient.core.response import Check, Preview
+from llmclient.core.response import Check, Note, Preview
 from llmclient.core.secrets import (
     MASK,
     mask_body,
@@ -22,7 +22,6 @@ from llmclient.core.secrets import (
     scrub,
 )
 from llmclient.errors import AuthenticationError, InvalidRequestError, LlmError, ProviderError
-from llmclient.targets.chains import ProviderChain
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
 
@@ -31,7 +30,7 @@ OperationName: TypeAlias = Literal["generate", "embed", "count_tokens", "list_mo
 _SHORTEST_KEY = 12  # A placeholder such as "ollama" or "lm-studio" is also an ordinary part of a request.
 
 
-def preview(chat: Chat, target: Target) -> Preview:
+def preview(chat: Chat, target: Target, notes: tuple[Note, ...]) -> Preview:
     provider = target.provider
     try:
         access = chat.call.access(target)
@@ -40,11 +39,11 @@ def preview(chat: Chat, target: Target) -> Preview:
         request = chat.prepare(replace(access, extra_body=mask_body(access.extra_body, known)))
     except ProviderError as error:
         error.provider = target.name
-        return Preview(target.name, provider.base_url, {}, {}, (), error)
+        return Preview(target.name, provider.base_url, {}, {}, notes, error)
     is_keyed = access.key or provider.api_key or (provider.endpoint.trusted and provider.vendor.hosted)
     headers = mask_headers(access.headers(MASK if is_keyed else None, chat.settings(target)), known)
     url, body = scrub(mask_url(request.url), known), codec.OBJECT.decode(request.body)
-    return Preview(target.name, url, headers, body, tuple(request.notes))
+    return Preview(target.name, url, headers, body, (*notes, *request.notes))
 
 
 def _known_secrets(access: Access) -> list[str]:
@@ -65,16 +64,18 @@ class _TinyChat(Chat):
         return {"max_tokens": 16}
 
 
-async def check_all(services: Services, chain: ProviderChain, options: dict[str, Any]) -> list[Check]:
+async def check_all(whole: CallContext, messages: list[ChatMessage]) -> list[Check]:
     import anyio
 
     rows: dict[Target, Check] = {}
+    services, chain = whole.services, whole.chain
+    options = {**whole.options, "tenant": whole.tenant, "metadata": whole.metadata}
 
     async def check(target: Target) -> None:
-        call = CallContext(replace(services, retries=0), chain, options, {})
+        call = CallContext(replace(services, retries=0), chain, options, {}, whole.id)
         began, error = time.perf_counter(), None
         try:
-            await Run(_TinyChat(call, [ChatMessage("user", "Say OK.")]), [target]).complete()
+            await Run(_TinyChat(call, messages), [target]).complete()
         except LlmError as failure:
             error = failure
         elapsed = (time.perf_counter() - began) * 1000

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 
 import anyio
 
@@ -13,7 +13,6 @@ from llmclient.chain.call import CallContext
 from llmclient.chain.operation import Estimate, PreparedRequest
 from llmclient.chain.run import Run
 from llmclient.core.messages import text_bytes
-from llmclient.core.policies import is_count
 from llmclient.core.response import NO_USAGE, Embeddings, Usage
 from llmclient.errors import ContextLengthError, LlmError, ProviderError
 from llmclient.providers.decoder import malformed
@@ -25,12 +24,12 @@ from llmclient.tenants.access import Access
 _TOO_MANY = re.compile(r"batch|too many (inputs|tokens)|per.request|array length|at most \d+ (items|inputs)")
 
 
-class _Job:
+class EmbeddingJob:
     """What the batches of one call share."""
 
-    def __init__(self, call: CallContext, dimensions: int | None) -> None:
+    def __init__(self, call: CallContext) -> None:
         self.call = call
-        self.dimensions = self.width = dimensions
+        self.dimensions = self.width = call.options.get("dimensions")
         able = {target: made for target in call.chain.targets if (made := embedder_of(target.provider))}
         # In the order as written, so that neither a pool nor an outage changes the vector space.
         self.leader = next(iter(able), call.chain.targets[0])
@@ -73,7 +72,7 @@ class _Embed(Lookup[Embeddings]):
 
     name = "embed"
 
-    def __init__(self, job: _Job, texts: list[str]) -> None:
+    def __init__(self, job: EmbeddingJob, texts: list[str]) -> None:
         super().__init__(job.call)
         self._job = job
         self._texts = texts
@@ -112,14 +111,17 @@ class _Embed(Lookup[Embeddings]):
         return Embeddings(vectors, target.name, model, report.usage, (), tuple(request.notes))
 
 
-async def embed(call: CallContext, given: object, dimensions: int | None) -> Embeddings:
-    texts = _read_texts(given)
-    if dimensions is not None and not is_count(dimensions):
-        raise errors.InvalidRequestError(f"dimensions must be a whole number, 1 or more, not {dimensions!r}")
-    job = _Job(call, dimensions)
+async def embed(
+    call: CallContext,
+    texts: list[str],
+    places: Sequence[int] | None = None,
+    on_batch: Callable[[list[str], Embeddings], Awaitable[None]] | None = None,
+) -> Embeddings:
+    """`places` gives each text's index for errors, if these are only some of the caller's texts."""
+    job, places = EmbeddingJob(call), places or range(len(texts))
     if not texts:
         return Embeddings([], job.leader.name, job.leader.provider.model, Usage(0, 0), ())
-    for target in await _check_lengths(call, job.formats, texts):
+    for target in await _check_lengths(call, job.formats, texts, places):
         del job.formats[target]
         job.reasons_to_skip[target] = "it cuts long texts, and these could not be counted"
     vectors: list[list[float]] = []
@@ -131,8 +133,11 @@ async def embed(call: CallContext, given: object, dimensions: int | None) -> Emb
             if job.learn(error, len(batch)):
                 continue
             if len(batch) < len(texts):  # A provider counts from the start of the batch.
-                error.add_note(f"The batch was texts {len(vectors)} to {len(vectors) + len(batch) - 1}.")
+                first, last = places[len(vectors)], places[len(vectors) + len(batch) - 1]
+                error.add_note(f"The batch was texts {first} to {last}.")
             raise
+        if on_batch is not None:
+            await on_batch(batch, answers[-1])
         vectors += answers[-1].vectors
         job.width = len(vectors[0])
     counts = [answer.usage for answer in answers]
@@ -141,7 +146,7 @@ async def embed(call: CallContext, given: object, dimensions: int | None) -> Emb
     return Embeddings(vectors, answers[-1].provider, answers[-1].model, usage, tuple(call.attempts), notes)
 
 
-def _read_texts(given: object) -> list[str]:
+def read_texts(given: object) -> list[str]:
     if not isinstance(given, Iterable) or isinstance(given, bytes | bytearray | Set | Mapping):
         raise errors.InvalidRequestError(f"texts must be a string or a list, not {type(given).__name__}")
     texts = [given] if isinstance(given, str) else list(given)
@@ -160,7 +165,7 @@ _MARKERS = 2  # Tokens that a tokenizer may put round a text.
 
 
 async def _check_lengths(
-    call: CallContext, formats: Mapping[Target, Embedder], texts: list[str]
+    call: CallContext, formats: Mapping[Target, Embedder], texts: list[str], places: Sequence[int]
 ) -> list[Target]:
     """For providers that cut long texts and say nothing: raise if one is too long, before any is paid for.
 
@@ -189,7 +194,7 @@ async def _check_lengths(
         raise
     for index in doubtful:
         if (count := counts[texts[index]]) > window:
-            message = f"text {index} has {count} tokens, and the model would cut it at {window}"
+            message = f"text {places[index]} has {count} tokens, and the model would cut it at {window}"
             too_long = ContextLengthError(message, provider=targets[0].name, code="would_truncate")
             too_long.attempts = tuple(call.attempts)
             raise too_long

@@ -63,6 +63,9 @@ class CallContext:
     They share its options, its `total_timeout` and its record of attempts.
     """
 
+    given: Mapping[str, Any] = EMPTY  # The keywords as the caller wrote them, for hooks.
+    output_is_wrapped = False  # The answer holds the typed output under a key.
+
     def __init__(
         self,
         services: Services,
@@ -80,7 +83,6 @@ class CallContext:
         self.metadata: FrozenDict = self.policy.get("metadata", EMPTY)
         if "metadata" in options and "metadata" in defaults:
             self.metadata = FrozenDict(defaults["metadata"] | options["metadata"])
-        self.output_is_wrapped = False  # The answer holds the typed output under a key.
         self.attempts: list[Attempt] = []
         self.began = self.deadline = math.inf  # Until its first run starts, on the event loop's clock.
         self.waits_for_room = False  # It stays in a provider's queue for as long as it takes.
@@ -92,7 +94,7 @@ class CallContext:
     def another(self) -> "CallContext":
         """A new call with the same chain and options."""
         call = CallContext(self.services, self.chain, self.options, self.policy)
-        call.metadata = self.metadata
+        call.given, call.metadata = self.given, self.metadata
         return call
 
     def start_clock(self, now: float) -> None:

@@ -6,12 +6,12 @@ that must say what it does with a new kind of part.
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, TypeAlias, assert_never
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import msgspec
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from llmclient import codec
 from llmclient.errors import InvalidRequestError
@@ -324,6 +324,49 @@ def as_content(parts: Sequence[Part]) -> str | Sequence[Part]:
     if len(parts) == 1 and isinstance(only := parts[0], Text) and not only.cache and only.replay is None:
         return only.text
     return parts
+
+
+def map_text(message: ChatMessage, change: Callable[[str], str]) -> ChatMessage:
+    """A copy in which `change` has been applied to every text. Ids and names stay as they are."""
+    if isinstance(message.content, str):
+        return replace(message, content=change(message.content))
+    return replace(message, content=tuple([_map_part(part, change) for part in message.parts]))
+
+
+def _map_part(part: Part, change: Callable[[str], str]) -> Part:
+    match part:
+        case Text() | Reasoning():
+            text = part.text and change(part.text)
+            # A signature is good only for the text that it was issued with.
+            return part if text == part.text else replace(part, text=text, replay=None)
+        case Media():
+            if part.kind != "text" or not part.data:
+                return part
+            text = change(part.data.decode(errors="surrogateescape"))
+            return replace(part, data=text.encode(errors="surrogateescape"))
+        case ToolCall():
+            if part.arguments is None:
+                return replace(part, raw_arguments=part.raw_arguments and change(part.raw_arguments))
+            arguments = _map_strings(part.arguments, change)
+            return (
+                part
+                if arguments == part.arguments
+                else replace(part, arguments=arguments, raw_arguments=None)
+            )
+        case ToolResult():
+            if isinstance(part.content, str):
+                return replace(part, content=change(part.content))
+            return replace(part, content=tuple([_map_part(inner, change) for inner in part.parts]))
+        case _:
+            assert_never(part)
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 _ALLOWED_PARTS: dict[str, tuple[type[Part], ...]] = {

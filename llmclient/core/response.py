@@ -333,7 +333,7 @@ class ModelInfo(PlainData, frozen=True):
     created: datetime | None = None
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
-    raw: dict[str, object] = {}  # The provider's own entry.
+    raw: dict[str, object] = msgspec.field(default_factory=dict)  # The provider's own entry.
 
     def __repr__(self) -> str:
         return f"ModelInfo({self.id!r}, provider={self.provider!r})"

@@ -8,29 +8,39 @@ from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
 from llmclient.calls.bulk import Bulk, BulkResult, HandedOver, Prompts
-from llmclient.core.events import Event, TextEvent
+from llmclient.calls.streaming import Source
+from llmclient.chain.run import second_reader
+from llmclient.core.events import DoneEvent, Event, TextEvent
 from llmclient.core.prompt import Prompt
 from llmclient.core.response import Response
 from llmclient.errors import ClientClosedError, LlmError, ProviderError, StreamInterruptedError
 from llmclient.stream import Stream
-from llmclient.sync.portal import Portal, ThreadCaller, is_from_signal_handler
+from llmclient.sync.portal import Job, Portal, ThreadCaller, is_from_signal_handler
 
 T_co = TypeVar("T_co", covariant=True)
+_READ_AHEAD = 256  # Events.
 _END: Any = object()
 
 
 class SyncStream(Generic[T_co]):
-    """As `Stream`, with `with` and `for`."""
+    """As `Stream`, with `with` and `for`.
+
+    A job on the loop reads a little ahead, since starting one for each token would cost more than the token.
+    """
+
+    _job: Job[None] | None = None
+    _closed = _has_begun = _is_waiting = False
 
     def __init__(self, stream: Stream[T_co], portal: Portal, client: object) -> None:
-        self._stream, self._run = stream, stream._run
+        self._stream, self._source = stream, stream._source
         self._portal = portal
         self._client = client  # Dropping the client would close the portal.
-        self._closed = self._has_begun = False
+        self._caller = ThreadCaller()
 
     def __enter__(self) -> Self:
         try:
-            self._fetch()
+            if not self._source.ready:
+                self._fetch()
         except BaseException as error:
             if not self._absorbs(error):
                 raise
@@ -45,12 +55,16 @@ class SyncStream(Generic[T_co]):
     def __next__(self) -> Event:
         try:
             while True:
-                is_over = self._run.closed
+                is_over = self._source.closed and self._job is None
                 try:
-                    return self._run.ready.popleft()
+                    event = self._source.ready.popleft()
                 except IndexError:  # Testing first would race with another thread's `close`.
                     if is_over:
                         break
+                else:
+                    if type(event) is DoneEvent:  # The caller may read no further, so the call ends first.
+                        self._fetch()
+                    return event
                 self._fetch()
             if (failure := self._stream._ending()) is not None:
                 raise failure
@@ -61,7 +75,7 @@ class SyncStream(Generic[T_co]):
 
     def iter_text(self) -> Iterator[str]:
         """The text alone. It cannot be taken back, so where the stream would restart, this raises."""
-        self._stream._forbid_restarts()
+        self._source.forbid_restarts()
         # Not a generator, which after an error would end as if the text were whole.
         # Nor a lambda: Ctrl-C inside it would drop one piece, and leave the stream open.
         return map(attrgetter("text"), filter(TextEvent.__instancecheck__, self))
@@ -72,8 +86,15 @@ class SyncStream(Generic[T_co]):
         return self._stream.response
 
     @property
-    def partial(self) -> Response[T_co]:
+    def partial(self) -> Response[T_co | None]:
         """What the events so far add up to."""
+
+        async def on_loop() -> Response[T_co | None]:
+            return self._stream.partial
+
+        if (job := self._job) is not None and not job.is_done:  # It is adding to the answer.
+            with contextlib.suppress(LlmError):
+                return self._portal.call(on_loop)
         return self._stream.partial
 
     def close(self) -> None:
@@ -82,36 +103,71 @@ class SyncStream(Generic[T_co]):
         self._end(self._stream.aclose)
         self._stream._discard_unread()
 
+    def __del__(self) -> None:
+        if self._job is not None:
+            self._portal.call_soon(self._job.cancel)
+        self._portal.call_soon(self._caller.leave)
+
     def _fetch(self) -> None:
-        """Wait until there are events. One trip to the loop brings all that have arrived."""
+        """Wait until there are events. An error is raised only when those before it have been taken."""
+        if self._is_waiting:
+            raise second_reader()
+        source, portal = self._source, self._portal
         try:
-            self._portal.call(lambda: self._portal.flushed(self._stream.__aenter__, lambda: self._run.closed))
+            self._is_waiting = True
+            job = self._job = self._job or _reading_ahead(source, self._caller, portal)
+            portal.wait(job, source.ready.__len__)
+            if job.is_done and not source.ready:
+                self._job = None
+                job.outcome()
         except ClientClosedError as error:
-            self._end(self._run.aclose)
+            self._job = None
+            self._end(source.aclose)
             if self._has_begun:
                 raise StreamInterruptedError(
                     ProviderError(str(error), code="closed"), self.partial
                 ) from error
             raise
+        finally:
+            self._is_waiting = False
         self._has_begun = True
 
     def _absorbs(self, error: BaseException) -> bool:
         """End the call for an error. True if it is only how `close`, in another thread, has ended a wait."""
         if isinstance(error, LlmError):
             return self._closed
-        self._end(self._run.aclose)  # Ctrl-C may have come when no job was running.
+        self._end(self._source.aclose)  # Ctrl-C may have come when no job was running.
+        self._job = None
         return False
 
     def _end(self, aclose: Callable[[], Awaitable[None]]) -> None:
         if self._portal.is_inherited:  # The attempt is the parent's to end.
             return
         try:
-            self._portal.call(lambda: self._portal.flushed(aclose))
+            self._portal.call(lambda: self._portal.flushed(aclose), self._caller)
         except ClientClosedError:
             self._portal.join()
-            self._run.close()  # The connection went with the loop, but the attempt still has its lease.
+            self._caller.run_pending()
+            self._source.close()  # The connection went with the loop, but the attempt still has its lease.
         except LlmError:  # This is an `async` callback, on the loop.
-            self._run.close()
+            self._source.close()
+        if (job := self._job) is not None:  # It may be waiting for a callback of the user's.
+            self._portal.call_soon(job.cancel)
+
+
+def _reading_ahead(source: Source, caller: ThreadCaller, portal: Portal) -> Job[None]:
+    async def read() -> None:
+        await source.advance()
+        # `iter_text` may yet forbid a restart, so a stream that allows one is read only on demand.
+        while not (source.closed or source.may_restart or len(source.ready) >= _READ_AHEAD):
+            job.wake_waiter()
+            await source.advance()
+        if source.result is not None:
+            job.wake_waiter()
+            await source.aclose()
+
+    job = Job(lambda: portal.flushed(read, lambda: source.closed), caller, portal)
+    return job
 
 
 class SyncBulk(Generic[T_co]):

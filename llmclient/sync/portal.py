@@ -1,6 +1,6 @@
 """The event loop behind a blocking client, and how a thread waits for it.
 
-The loop runs in one background thread, behind an anyio portal. A blocking call is a `_Job`: the calling
+The loop runs in one background thread, behind an anyio portal. A blocking call is a `Job`: the calling
 thread starts it through the portal, and then waits at its own mailbox until the job is done. Meanwhile the
 chain may ask that thread to run the user's plain functions, through the call's `ThreadCaller`.
 
@@ -93,19 +93,31 @@ def is_from_signal_handler(error: Exception) -> bool:
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-class _Job(Generic[T]):
-    """One coroutine for the loop. Its methods run on the loop."""
+class Job(Generic[T]):
+    """One coroutine for the loop. But for `outcome`, its methods run on the loop."""
 
     result: T
     error: BaseException | None = None
-    is_done = False
+    is_started = is_done = False
+    mailbox: "_Mailbox | None" = None  # That of the thread that is waiting for it.
     _scope: anyio.CancelScope | None = None
 
-    def __init__(
-        self, work: Callable[[], Awaitable[T]], caller: ThreadCaller, mailbox: _Mailbox, jobs: set[Any]
-    ) -> None:
+    def __init__(self, work: Callable[[], Awaitable[T]], caller: ThreadCaller, portal: "Portal") -> None:
         self.caller = caller
-        self._work, self._mailbox, self._jobs = work, mailbox, jobs
+        self._work, self._jobs = work, portal.jobs
+
+    def outcome(self) -> T:
+        """Return the result of a job that is done, or raise its error."""
+        try:
+            if self.error is not None:
+                raise self.error
+            return self.result
+        finally:
+            self.error = None  # Its traceback holds this frame, and the cycle would keep the client alive.
+
+    def wake_waiter(self) -> None:
+        if (mailbox := self.mailbox) is not None:
+            mailbox.put(None)
 
     async def run(self) -> None:
         if self.is_done:
@@ -134,7 +146,8 @@ class _Job(Generic[T]):
     def _finish(self) -> None:
         self.is_done = True
         self._jobs.discard(self)
-        self._mailbox.put(None)
+        del self._work
+        self.wake_waiter()
 
 
 class Portal:
@@ -150,7 +163,7 @@ class Portal:
         self._flush = flush
         self._pid = os.getpid()
         self._threads = _PerThread()
-        self._jobs: set[_Job[Any]] = set()
+        self.jobs: set[Job[Any]] = set()
         started: Future[tuple[BlockingPortal, runtime.Runtime, anyio.Event]] = Future()
         self._thread = threading.Thread(
             target=self._run_loop, args=(started, owner), name="llmclient", daemon=True
@@ -170,36 +183,43 @@ class Portal:
         Pass a `caller` if the work starts tasks that go on afterwards. Raises what the work raises, or
         `ClientClosedError` if the portal closes first.
         """
+        job = Job(work, caller or ThreadCaller(), self)
+        try:
+            self.wait(job)
+        finally:
+            if caller is None:
+                job.caller.leave()
+        return job.outcome()
+
+    def wait(self, job: Job[Any], until: Callable[[], object] = bool) -> None:
+        """Start a job if need be, and run its callbacks until it is done or `until()` holds.
+
+        A job that is not done goes on in the background. It calls `wake_waiter` when `until` may hold.
+        """
         if self.is_inherited:
             raise LlmError("this stream belongs to the process that started it")
         if threading.current_thread() is self._thread:
             raise LlmError("a SyncLlmClient cannot be called from a callback on its background thread")
         thread = self._threads
-        job = _Job(work, caller or ThreadCaller(), thread.mailbox, self._jobs)
-        job.caller.mailbox, depth = thread.mailbox, thread.depth
+        depth = thread.depth
         try:
+            job.mailbox = job.caller.mailbox = thread.mailbox
             thread.depth = depth + 1
-            # The job is listed before the check, so the loop cannot end between that and the job's start.
-            self._jobs.add(job)
-            if self.is_closed:
-                raise ClientClosedError
-            self._portal.start_task_soon(job.run, name="llmclient call")
-            self._wait(job, None)
+            if not job.is_started:
+                job.is_started = True
+                # The job is listed before the check, so the loop cannot end between that and its start.
+                self.jobs.add(job)
+                if self.is_closed:
+                    raise ClientClosedError
+                self._portal.start_task_soon(job.run, name="llmclient call")
+            self._wait(job, until, None)
         except BaseException:
             self._runtime.call_soon(job.cancel)
             if not self.is_closed:
-                self._wait(job, time.monotonic() + _CLOSING_SECONDS)
+                self._wait(job, bool, time.monotonic() + _CLOSING_SECONDS)
             raise
         finally:
-            thread.depth = depth
-            if caller is None:
-                job.caller.leave()
-        try:
-            if job.error is not None:
-                raise job.error
-            return job.result
-        finally:
-            job.error = None  # Its traceback holds this frame, and the cycle would keep the client alive.
+            thread.depth, job.mailbox = depth, None
 
     async def flushed(
         self, work: Callable[[], Awaitable[T]], is_over: Callable[[], bool] = lambda: True
@@ -231,13 +251,13 @@ class Portal:
         if threading.current_thread() is not self._thread:
             self._thread.join(3 * _CLOSING_SECONDS)
 
-    def _wait(self, job: _Job[Any], deadline: float | None) -> None:
+    def _wait(self, job: Job[Any], until: Callable[[], object], deadline: float | None) -> None:
         """Run this thread's callbacks until the job is done, or until the deadline."""
         thread = self._threads
         mailbox, put_off = thread.mailbox, []
         job.caller.run_pending()
         try:
-            while not job.is_done:
+            while not (job.is_done or until()):
                 try:
                     caller = mailbox.get(timeout=deadline and max(0, deadline - time.monotonic()))
                 except queue.Empty:
@@ -253,7 +273,8 @@ class Portal:
             for caller in put_off:
                 mailbox.put(caller)
         job.caller.run_pending()
-        self._drop_wakeups(mailbox)
+        if not mailbox.empty():
+            self._drop_wakeups(mailbox)
 
     def _drop_wakeups(self, mailbox: _Mailbox) -> None:
         """A job that ends before its thread waits leaves a wake-up, and those must not pile up."""
@@ -275,8 +296,8 @@ class Portal:
             await closing.wait()
             # The jobs end first, so that they settle their leases while a shared state can still be told.
             with anyio.move_on_after(_CLOSING_SECONDS):
-                while self._jobs:
-                    for job in self._jobs.copy():
+                while self.jobs:
+                    for job in self.jobs.copy():
                         job.cancel()
                     await anyio.sleep(0.001)
 

@@ -185,6 +185,10 @@ class ChainSelector:
         finally:
             self._overrides.remove(chain)
 
+    @property
+    def is_overridden(self) -> bool:
+        return bool(self._overrides)
+
     def choose(self, options: Mapping[str, Any]) -> ProviderChain:
         if self._overrides and (latest := self._overrides[-1:]):
             return latest[0]

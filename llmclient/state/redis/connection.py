@@ -43,13 +43,13 @@ _decode = msgspec.json.Decoder(Reply | int).decode
 class Address:
     """A checked URL, which shows only its host, and what all loops have learnt about its server."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, owner: str = "RedisState") -> None:
         self.url = url.lstrip("\ufeff").strip() if isinstance(url, str) else ""
         self.nodes: list[tuple[str, int]] = []  # A cluster is found through these if one node has died.
         self.clock_offset = 0.0  # The server's clock is this many seconds ahead of ours.
         if (options := _options_in(self.url)) is None:
             raise ConfigurationError(
-                "RedisState needs a URL such as redis://user:password@host:6379/0, rediss://host or "
+                f"{owner} needs a URL such as redis://user:password@host:6379/0, rediss://host or "
                 "unix:///path, with only redis-py's options in its query and its password percent-encoded"
             )
         self._secrets = [value for name, value in options.items() if "password" in name]
