@@ -132,12 +132,14 @@ def expect(survive, engine, stream):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.rotate("engine")
 async def test_a_fault_before_content(serve, wire, stream, expect, fault):
     reply, kind = FAULTS[fault]
     await expect(wire.provider(serve(reply(wire, stream)), name="a"), kind)
 
 
 @pytest.mark.parametrize("stall", STALLS)
+@pytest.mark.rotate("engine")
 async def test_a_stall_ends_at_the_timeout(serve, wire, stream, expect, stall):
     server = serve(lambda request: STALLS[stall](wire, stream))
     await expect(wire.provider(server, name="a", defaults={"timeout": SHORT}), ProviderTimeoutError)
@@ -151,6 +153,7 @@ async def test_a_refused_connection(wire, expect):
         await expect(wire.provider(nobody, name="a"), UnavailableError)
 
 
+@pytest.mark.rotate("stream")
 async def test_an_endless_line_is_cut_off(serve, wire, stream, survive):
     start = wire.delta("x") if stream else json.dumps(wire.whole("x")).encode()
     if stream and wire is BEDROCK:  # Its frames give their size first.
@@ -188,6 +191,7 @@ async def test_an_echoed_key_is_masked(serve, wire, engine, stream, caplog):
 
 @pytest.mark.parametrize("mode", ["raise", "restart"])
 @pytest.mark.parametrize("fault", BREAKS)
+@pytest.mark.rotate("engine")
 async def test_a_fault_after_text(serve, wire, engine, fault, mode):
     steps, end, kind = BREAKS[fault]
     seen = threading.Event()  # A reset would overtake text that had not been read.
@@ -251,7 +255,8 @@ async def test_only_one_layer_retries(serve, engine, stream):
     assert [len(server.requests) for server in servers] == [3, 3]
 
 
-async def test_an_error_whose_body_never_comes_is_judged_by_its_status(serve, engine):
+async def test_an_error_whose_body_never_comes_is_judged_by_its_status(serve, engine, monkeypatch):
+    monkeypatch.setattr("llmclient.chain.exchange._ERROR_SECONDS", 0.2)
     server = serve(Reply([b'{"error":'], 503, end="hang"))
     async with make_client(CHAT.provider(server), engine=engine, retries=0) as client:
         with pytest.raises(UnavailableError) as caught:

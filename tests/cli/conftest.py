@@ -10,7 +10,7 @@ from tests.cli.helpers import COMMAND, ROOT, Terminal, echo
 
 
 @pytest.fixture(autouse=True)
-def server(clean_environment, serve, monkeypatch, tmp_path):
+def server(clean_environment, trusted, serve, monkeypatch, tmp_path):
     """The chain is `vllm:m` on this server, which repeats the last turn. The folder is empty."""
     for name in [name for name in os.environ if name.startswith("LLMCLIENT_")]:
         monkeypatch.delenv(name)

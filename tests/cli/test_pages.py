@@ -18,6 +18,7 @@ from tests.support.answering import TEXT, answer
 
 CONFIGURATION, COMMAND_LINE = ROOT / "docs/configuration.md", ROOT / "docs/command-line.md"
 FENCED = """#!{python}
+import gc; gc.disable()  # Collecting is a good part of a short program's time.
 from llmclient.cli import main
 from tests.support.page_runner import fence, point_at
 fence({port})

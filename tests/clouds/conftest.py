@@ -19,7 +19,7 @@ _CLOUDS = (
 
 
 @pytest.fixture(autouse=True)
-def no_real_cloud(clean_environment, monkeypatch, tmp_path):
+def no_real_cloud(clean_environment, trusted, monkeypatch, tmp_path):
     """No test may find the machine's credentials, or ask a metadata service for some."""
     for name in list(os.environ):
         if name.startswith(_CLOUDS):

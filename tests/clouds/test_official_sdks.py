@@ -6,6 +6,7 @@ import ssl
 import anthropic
 import botocore.auth
 import botocore.credentials
+import botocore.loaders
 import botocore.session
 import httpx
 import openai
@@ -26,6 +27,7 @@ HEADERS = "host content-type authorization api-key x-api-key x-goog-api-key x-go
 HEADERS += ["x-amz-date", "x-amz-security-token"]
 HI = [{"role": "user", "content": "Hi"}]
 TURNS = [{"role": "user", "content": [{"text": "Hi"}]}]
+LOADER = botocore.loaders.Loader()  # Shared, because it reads megabytes of JSON.
 BEDROCK_MODELS = [
     "global.amazon.nova-2-lite-v1:0",
     "arn:aws:bedrock:eu-west-1:123456789012:application-inference-profile/a1b2c3",
@@ -52,8 +54,14 @@ class Entra:
         return AccessToken("entra-token", 2**33)
 
 
+def bedrock_client(region=None):
+    session = botocore.session.Session()
+    session.register_component("data_loader", LOADER)
+    return session.create_client("bedrock-runtime", region)
+
+
 def converse(model, stream):
-    client = botocore.session.Session().create_client("bedrock-runtime")
+    client = bedrock_client()
 
     def compact(request, **more):  # The signature covers the body, and ours has no spaces in it.
         request.data = request.data.replace(b'": ', b'":').replace(b'", ', b'",')
@@ -68,6 +76,7 @@ def converse(model, stream):
 
 @pytest.mark.parametrize("model", BEDROCK_MODELS)
 @pytest.mark.parametrize("extra", [{}, {"AWS_SESSION_TOKEN": "se/ss+ion="}])
+@pytest.mark.rotate("engine")
 async def test_bedrock(serve, env, monkeypatch, engine, stream, model, extra):
     server = serve(BEDROCK.answer("Yes."))
     env(AWS_ENDPOINT_URL_BEDROCK_RUNTIME=f"{server.url}/behind/", AWS_DEFAULT_REGION="eu-west-1")
@@ -113,7 +122,7 @@ async def test_the_signature_covers_the_users_headers_and_query_as_they_arrive(s
 @pytest.mark.parametrize("switch", ["AWS_UNUSED", "AWS_USE_FIPS_ENDPOINT", "AWS_USE_DUALSTACK_ENDPOINT"])
 def test_bedrocks_hosts(env, region, switch):
     env(AWS_ACCESS_KEY_ID="AKIDINVENTED", AWS_SECRET_ACCESS_KEY="invented", **{switch: "true"})
-    theirs = botocore.session.Session().create_client("bedrock-runtime", region)
+    theirs = bedrock_client(region)
     sent = []
 
     def keep(request, **more):

@@ -12,11 +12,11 @@
 - What a block prints is not compared with anything. Use `assert` to hold an example to its word.
 """
 
+import multiprocessing
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pydantic import BaseModel, Field
@@ -24,24 +24,31 @@ from pydantic import BaseModel, Field
 from llmclient import ChatMessage, LlmClient, ToolResult
 from tests.support.answering import TEXT, answer
 from tests.support.calls import ask
-from tests.support.page_runner import blocks
+from tests.support.page_runner import blocks, main_after_fork
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FILES = {"photo.png": b"\x89PNG\r\n\x1a\n", "photo.jpg": b"\xff\xd8\xff\xe0", "report.pdf": b"%PDF-1.7\n"}
+# Each page's process is forked from one that has imported these, which takes longer than most pages do.
+PRELOADED = "tests.support.page_runner aiohttp httpx jsonschema pydantic.main genai_prices.data".split()
 
 
 @pytest.fixture
-def run_page(serve, tmp_path):
+def run_page(serve, tmp_path, tmp_path_factory, trusted, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(PRELOADED)
     for name, data in FILES.items():
         (tmp_path / name).write_bytes(data)
 
     def run(page):
-        command = [sys.executable, "-m", "tests.support.page_runner", page, str(serve(answer).port)]
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-        return subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120
-        )
+        errors = tmp_path_factory.mktemp("page") / "stderr"
+        arguments = (page, serve(answer).port, tmp_path, dict(os.environ), errors)
+        process = processes.Process(target=main_after_fork, args=arguments)
+        process.start()
+        process.join(120)
+        process.kill()
+        return SimpleNamespace(returncode=process.exitcode, stderr=errors.read_text("utf-8"))
 
     return run
 

@@ -4,6 +4,8 @@ import pytest
 
 
 def pytest_sessionfinish(session):
+    if hasattr(session.config, "workerinput"):
+        return  # A pytest-xdist worker. Its reports go to the main process, which judges them.
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     for outcome in ("skipped", "xfailed", "xpassed"):
         for report in reporter.stats.get(outcome, ()):

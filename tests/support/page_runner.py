@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import gc
 import inspect
 import os
 import platform
@@ -65,8 +66,24 @@ def run(page):
                 runner.run(result)
 
 
-if __name__ == "__main__":
+def main(page, port):
     platform.platform()  # The openai SDK asks for this. The first time runs uname, and the answer is kept.
-    fence(int(sys.argv[2]))
-    point_at(f"http://127.0.0.1:{sys.argv[2]}")
-    run(Path(sys.argv[1]))
+    fence(port)
+    point_at(f"http://127.0.0.1:{port}")
+    run(page)
+
+
+def main_after_fork(page, port, folder, environment, errors):
+    """Take on what a new program would have been given, since a fork has its parent's."""
+    gc.freeze()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    with open(os.devnull, "wb") as nowhere, open(errors, "wb") as file:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    main(page, port)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

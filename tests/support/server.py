@@ -64,7 +64,8 @@ class Server:
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.port = self._listener.getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._accepting = threading.Thread(target=self._accept, daemon=True)
+        self._accepting.start()
 
     def script(self, *script):
         self._script = deque(script)
@@ -81,6 +82,8 @@ class Server:
     def close(self):
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
+        # Otherwise a late `accept` could run on this descriptor after the next server has been given it.
+        self._accepting.join(1)
         self._listener.close()
         self.drop_connections()
 

@@ -37,6 +37,8 @@ from tests.support.answering import answer
 from tests.support.formats import ANTHROPIC, CHAT
 from tests.support.server import Reply
 
+pytestmark = pytest.mark.usefixtures("trusted")
+
 
 def wait_until(condition):
     deadline = time.monotonic() + 10

@@ -19,6 +19,8 @@ CALLS = {
     "check": lambda client: client.check(),
 }
 
+pytestmark = pytest.mark.usefixtures("trusted")
+
 
 @pytest.mark.parametrize("kind", CALLS)
 def test_plain_callbacks_run_in_the_callers_thread_before_the_call_returns(serve, kind):

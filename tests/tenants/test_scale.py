@@ -45,7 +45,8 @@ async def test_every_request_is_one_tenants_through_failures_and_hedges():
     assert callers.attempts["failed"] and callers.attempts["lost"]
 
 
-async def test_thousands_of_keys_share_one_small_pool(serve):
+async def test_thousands_of_keys_share_one_small_pool(serve, exhaustive):
+    more = 4000 if exhaustive else 1000
     server = serve(lambda request: CHAT.answer(request.headers["authorization"])(request))
 
     async def calls(numbers):
@@ -60,9 +61,9 @@ async def test_thousands_of_keys_share_one_small_pool(serve):
 
     async with LlmClient(CHAT.provider(server, name="a"), max_connections=20) as client:
         early = await calls(iter(range(1000)))
-        late = await calls(iter(range(1000, 5000)))
+        late = await calls(iter(range(1000, 1000 + more)))
     assert server.connections <= 20
-    assert late - early < 2000  # Under one for each tenant.
+    assert late - early < more / 2  # Under one for each tenant.
 
 
 @virtual

@@ -44,7 +44,6 @@ ENDPOINTS = {
     "bedrock-llama": (BEDROCK, "bedrock:us.meta.llama4-scout-17b-instruct-v1:0", {"region": "us-east-1"}),
 }
 ODD_IDS = ["", "0", "call_0", "fn.tide:0", "fn:tide.0", "né 雪", "chatcmpl-tool-" + "f" * 60, "aB3dE6gH9"]
-SEEDS = range(6)
 
 
 class Conversation:
@@ -175,8 +174,8 @@ def bound_prefix(body):
 
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(ENDPOINTS, repeat=2)))
-async def test_a_conversation_moves_to_another_endpoint_and_back(first, second):
-    for seed in SEEDS:
+async def test_a_conversation_moves_to_another_endpoint_and_back(first, second, exhaustive):
+    for seed in range(6 if exhaustive else 2):
         conversation = Conversation(f"{first} {second} {seed}", with_media="deepseek" not in (first, second))
         conversation.user_turn()
         for name, steps in [(first, 3), (second, 2), (first, 1)]:

@@ -5,7 +5,6 @@ import warnings
 import httpx
 import httpx2
 import pytest
-import trustme
 
 from tests.support.threaded import ENGINES
 
@@ -18,7 +17,6 @@ def nothing_left_open(serve):
         warnings.simplefilter("always", ResourceWarning)
         yield
         gc.collect()
-    gc.unfreeze()
     assert [str(warning.message) for warning in caught if warning.category is ResourceWarning] == []
 
 
@@ -40,19 +38,8 @@ async def carrier(request, nothing_left_open):
         await client.aclose()
 
 
-@pytest.fixture(scope="session")
-def authority():
-    return trustme.CA()
-
-
 @pytest.fixture
 def tls(authority):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     return context
-
-
-@pytest.fixture
-def trusted(authority, tmp_path, monkeypatch):
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))

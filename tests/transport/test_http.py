@@ -57,6 +57,7 @@ async def test_no_cookie_or_netrc_entry_is_sent(serve, carrier, tmp_path, monkey
 
 
 @pytest.mark.parametrize("end", ["close", "reset"])
+@pytest.mark.rotate("end")
 async def test_a_reused_connection_that_drops_is_an_attempt_that_the_chain_retries(
     serve, carrier, stream, end
 ):

@@ -93,13 +93,16 @@ async def test_a_body_with_no_length_ends_with_its_connection(engine, start):
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
 @pytest.mark.parametrize("framing", ["sized", "chunked", "tiny chunks", "unsized"])
 @pytest.mark.parametrize("packed", [False, True], ids=["", "gzip"])
-async def test_a_slow_reader_loses_nothing_of_a_long_reply(engine, framing, packed, secure, tls, trusted):
+async def test_a_slow_reader_loses_nothing_of_a_long_reply(
+    engine, framing, packed, secure, tls, trusted, exhaustive
+):
     """The server has sent it all and gone, while reading is paused for a full buffer."""
     pieces = [f"{number:04}" * 250 for number in range(1500)]
     body, headers = b"".join(CHAT.frames(*pieces)), GZIP if packed else b""
     body = gzip.compress(body) if packed else body
     if framing.endswith(("chunked", "chunks")):
-        size = 30 if framing == "tiny chunks" else 100_000
+        tiny = 300 if engine == "httpx" and not exhaustive else 30  # Its parser takes seconds over 30.
+        size = tiny if framing == "tiny chunks" else 100_000
         reply = chunked([body[at : at + size] for at in range(0, len(body), size)], headers) + b"0\r\n\r\n"
     else:
         reply = sized(body, headers) if framing == "sized" else OK + headers + b"\r\n" + body

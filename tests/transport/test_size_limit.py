@@ -25,6 +25,7 @@ def packed(start):
 
 
 @pytest.mark.parametrize("compressed", [False, True], ids=["plain", "gzip"])
+@pytest.mark.rotate("compressed")
 async def test_too_much_is_refused_and_not_asked_for_again(serve, engine, stream, compressed):
     start = b'data: {"a":"' if stream else b'{"a":"'
     endless = Reply(itertools.chain([start], itertools.repeat(BLOCK)))

@@ -69,6 +69,7 @@ def client_of(url, engine, timeout=20):
     return make_client(OpenAIChat("m", base_url=url), engine=engine, retries=0, timeout=timeout)
 
 
+@pytest.mark.rotate("stream")
 async def test_one_connection_carries_all_sizes_and_a_proxy_sees_no_key(serve, engine, way, stream, tls):
     server = serve(lambda request: CHAT.answer(request.json["messages"][0]["content"])(request), tls=tls)
     async with way(server) as heads, make_client(CHAT.provider(server), engine=engine, retries=0) as client:
