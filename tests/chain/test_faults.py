@@ -153,8 +153,10 @@ async def test_a_refused_connection(wire, expect):
         await expect(wire.provider(nobody, name="a"), UnavailableError)
 
 
-@pytest.mark.rotate("stream")
-async def test_an_endless_line_is_cut_off(serve, wire, stream, survive):
+async def test_an_endless_line_is_cut_off(serve, wire, stream, survive, exhaustive, monkeypatch):
+    if not exhaustive:  # tests/transport/test_size_limit.py reaches the real limit on each engine.
+        monkeypatch.setattr("llmclient.framing.MAX_FRAME", 2**20)
+        monkeypatch.setattr("llmclient.chain.exchange.MAX_FRAME", 2**20)
     start = wire.delta("x") if stream else json.dumps(wire.whole("x")).encode()
     if stream and wire is BEDROCK:  # Its frames give their size first.
         start = prelude(2**31, 0)

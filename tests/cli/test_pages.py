@@ -17,14 +17,6 @@ from tests.cli.helpers import ROOT
 from tests.support.answering import TEXT, answer
 
 CONFIGURATION, COMMAND_LINE = ROOT / "docs/configuration.md", ROOT / "docs/command-line.md"
-FENCED = """#!{python}
-import gc; gc.disable()  # Collecting is a good part of a short program's time.
-from llmclient.cli import main
-from tests.support.page_runner import fence, point_at
-fence({port})
-point_at("http://127.0.0.1:{port}")
-main()
-"""
 
 
 def examples(page, language):
@@ -33,15 +25,11 @@ def examples(page, language):
 
 def run_shell(page, server):
     server.script(answer)
-    Path("llmclient").write_text(FENCED.format(python=sys.executable, port=server.port))
-    Path("llmclient").chmod(0o755)
     Path("notes.txt").write_text("Tides.")
     Path("photo.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     script = "\n".join(["set -eo pipefail", "unset LLMCLIENT_PROVIDERS", *examples(page, "sh")])
-    environment = {**os.environ, "PATH": f"{os.getcwd()}:{os.environ['PATH']}"}
-    result = subprocess.run(
-        ["bash", "-c", script], env=environment, input="", capture_output=True, text=True, timeout=300
-    )
+    command = [sys.executable, "-m", "tests.cli.forking", str(server.port), script]
+    result = subprocess.run(command, input="", capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

@@ -1,7 +1,7 @@
 """Line endings, splits and filler make no difference to what a stream says."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llmclient import LlmClient, StreamInterruptedError, Usage
@@ -20,7 +20,6 @@ async def events_of(wire, chunks):
 
 
 @pytest.mark.parametrize("wire", FORMATS, ids=repr)
-@settings(max_examples=60)
 @given(
     # Blank text at the start is held, since a tag for reasoning may follow it.
     pieces=st.lists(TEXTS, min_size=1, max_size=4).filter(lambda pieces: pieces[0].strip()),

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llmclient import ProviderError
@@ -94,7 +94,6 @@ CALL = st.tuples(
 
 
 @pytest.mark.parametrize("wire", BUILDERS, ids=repr)
-@settings(max_examples=60)
 @given(thought=TEXT, text=TEXT, wanted=st.lists(CALL, max_size=3), size=st.integers(1, 9))
 async def test_whole_and_streamed_add_up_to_the_same(wire, thought, text, wanted, size):
     whole, streamed = [await read(wire, reply) for reply in BUILDERS[wire](thought, text, wanted, size)]

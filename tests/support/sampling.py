@@ -20,7 +20,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "rotate(name): this parameter's values take turns among the cases")
     settings.register_profile(
         "seeded",
-        max_examples=100 if config.getoption("exhaustive") else 50,
+        max_examples=100 if config.getoption("exhaustive") else 30,
         derandomize=True,
         deadline=None,
         database=None,

@@ -175,7 +175,7 @@ def bound_prefix(body):
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(ENDPOINTS, repeat=2)))
 async def test_a_conversation_moves_to_another_endpoint_and_back(first, second, exhaustive):
-    for seed in range(6 if exhaustive else 2):
+    for seed in range(6 if exhaustive else 1):
         conversation = Conversation(f"{first} {second} {seed}", with_media="deepseek" not in (first, second))
         conversation.user_turn()
         for name, steps in [(first, 3), (second, 2), (first, 1)]:

@@ -93,6 +93,7 @@ async def test_a_body_with_no_length_ends_with_its_connection(engine, start):
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
 @pytest.mark.parametrize("framing", ["sized", "chunked", "tiny chunks", "unsized"])
 @pytest.mark.parametrize("packed", [False, True], ids=["", "gzip"])
+@pytest.mark.rotate("engine")
 async def test_a_slow_reader_loses_nothing_of_a_long_reply(
     engine, framing, packed, secure, tls, trusted, exhaustive
 ):
