@@ -25,6 +25,8 @@ from .calls.hooks import Call as Call
 from .calls.bulk import Bulk as Bulk, BulkResult as BulkResult
 from .calls.diagnostics import Health as Health
 from .calls.options import Options as Options
+from .calls.spending import Spend as Spend
+from .state.sqlite import SqliteState as SqliteState
 from .catalog import provider as provider
 from .client import LlmClient as LlmClient
 from .clouds.bedrock import Bedrock as Bedrock

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from llmclient.cache import ResponseCache
     from llmclient.calls.bulk import Bulk, Prompts
     from llmclient.calls.caching import CachedCalls
+    from llmclient.calls.spending import Spend
     from llmclient.core.response import Embeddings, ModelInfo
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class LlmClient:
         breaker: When a failing provider rests. None turns resting off.
         on_attempt: Called with every `Attempt` as it ends.
         state: Where health, limits and budgets are kept. The default is this client's own memory,
-            for health and limits only: a tenant's budget needs `RedisState(url)` or `MemoryState()`.
+            for health and limits only: a tenant's budget needs one that you chose, such as `SqliteState`.
         prices: Overrides the price table, by "provider:model", model or provider name.
         allow_private_hosts: Hosts, addresses or networks that a tenant's own chain may reach though they are
             not public.
@@ -96,7 +97,7 @@ class LlmClient:
         if not isinstance(breaker, Breaker | None):
             raise ConfigurationError("breaker must be a Breaker or None")
         if state is not None and not hasattr(state, "take"):
-            raise ConfigurationError("state must be a MemoryState or RedisState(url)")
+            raise ConfigurationError("state must be MemoryState(), SqliteState(path) or RedisState(url)")
         if on_attempt is not None and not callable(on_attempt):
             raise ConfigurationError("on_attempt must be a function")
         try:
@@ -287,6 +288,14 @@ class LlmClient:
         return await self._dispatcher.run(
             "list_models", call, (), lambda call, _: list_models(call, call.chain.order())
         )
+
+    async def spend(self, tenant: Tenant) -> "Spend":
+        """Return what a tenant has used of its budget in this period, and what is left. Nothing is sent."""
+        from llmclient.calls.spending import read_spend
+
+        options = read_options({"tenant": tenant}, OPTIONS)
+        self._check_budget(options)
+        return await read_spend(self._services.gate.state, tenant)
 
     def preview(
         self, prompt: Prompt, *, output: object = None, stream: bool = False, **options: Unpack[Options]

@@ -14,9 +14,11 @@ MAX_FILE = 1024 * 1024
 _NO_LINK_OR_WAIT = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
-# The ids of tenants and skills are also the names of their folders.
+# A skill's id is also the name of its folder. So is a tenant's, if it keeps to this rule.
 ID_RULE = "1 to 64 letters, digits, _ or -"
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_NOT_IN_ID = re.compile(r"[^A-Za-z0-9_-]+")
+_FOLDER_NAME = re.compile(r"[A-Za-z0-9_%~-]+")
 
 
 def is_id(value: object) -> bool:
@@ -24,12 +26,17 @@ def is_id(value: object) -> bool:
     return isinstance(value, str) and _ID.fullmatch(value) is not None
 
 
+def percent_encode(text: str, escaped: re.Pattern[str] = _NOT_IN_ID) -> str:
+    """Write what `escaped` matches as `%XX`. `urllib.parse.quote` cannot escape dots or letters."""
+    return escaped.sub(lambda run: "%" + run[0].encode().hex("%").upper(), text)
+
+
 def subfolder(root: Path, name: str) -> Path | None:
     """The real path of `root/name`, or None if there is no such folder.
 
     A link may lead only to a folder of the same name inside the root, as those of Kubernetes mounts do.
     """
-    assert is_id(name)
+    assert _FOLDER_NAME.fullmatch(name)
     root = Path(os.path.realpath(root))
     folder = Path(os.path.realpath(root / name))
     if not folder.is_relative_to(root) or folder.name != name:

@@ -21,7 +21,7 @@ from llmclient.core.response import Note
 from llmclient.core.tools import tool
 from llmclient.errors import ConfigurationError, InvalidRequestError
 from llmclient.files import atomic_write, read_text, subfolder
-from llmclient.tenants.tenant import check_id
+from llmclient.tenants.ids import folder_name
 
 _FOLDER = "memories"
 
@@ -115,9 +115,8 @@ class MemoryDirectory:
         return "Removed."
 
     def _folder(self, tenant_id: str, create: bool = False) -> Path | None:
-        check_id(tenant_id)
         folder: Path | None = self._root
-        for name in (tenant_id, _FOLDER):
+        for name in (folder_name(tenant_id), _FOLDER):
             if folder is not None:
                 if create and subfolder(folder, name) is None:
                     (folder / name).mkdir(parents=True, exist_ok=True)

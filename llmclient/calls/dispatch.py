@@ -58,10 +58,11 @@ class Dispatcher:
         if tenant is not None and tenant.budget is not None and not self._has_chosen_state:
             raise ConfigurationError(
                 f"tenant {tenant.id} has a budget, so the client needs a state to keep its spending in. "
-                "Pass state=RedisState(url) to share it between workers and keep it over restarts, or "
+                "Pass state=SqliteState(path) to keep it over restarts on one machine, "
+                "state=RedisState(url) to share it between machines, or "
                 "state=MemoryState() to count in this process alone, from nothing at each start. "
-                'In a configuration file, set state.url or state = "memory"; '
-                "in variables, LLMCLIENT_STATE_URL or LLMCLIENT_STATE=memory"
+                'In a configuration file, set state.path, state.url or state = "memory"; '
+                "in variables, LLMCLIENT_STATE_PATH, LLMCLIENT_STATE_URL or LLMCLIENT_STATE=memory"
             )
 
     def cache_for(self, call: CallContext) -> "CachedCalls | None":

@@ -48,11 +48,10 @@ class Gate:
     def __init__(self, state: State, max_connections: int) -> None:
         self.state = state
         self._max_connections = max_connections
-        self._lines = state.lines
 
     async def enter(self, request: PermitRequest, timeout: float) -> Permit:
         """Queue for at most `timeout` seconds. Raises `Deferred`, or why it cannot be sent."""
-        scope, lines, verdict = request.scope, self._lines, None
+        scope, lines, verdict = request.scope, self.state.lines, None
         # Nobody jumps a queue.
         if not lines.open or not (scope.line in lines.open or (scope.line, scope.tenant) in lines.open):
             try:
@@ -69,10 +68,10 @@ class Gate:
 
     def leave(self, permit: Permit, result: AttemptResult) -> None:
         self.state.settle(permit, result)
-        if self._lines.open:
-            self._lines.wake(permit.scope.line)
+        if self.state.lines.open:
+            self.state.lines.wake(permit.scope.line)
             if permit.scope.tenant is not None:
-                self._lines.wake((None, permit.scope.tenant))
+                self.state.lines.wake((None, permit.scope.tenant))
 
     def _take(self, request: PermitRequest) -> Awaitable[Permit | Denial]:
         if request.scope.tenant is None:
@@ -93,7 +92,7 @@ class Gate:
         self, request: PermitRequest, timeout: float, verdict: Permit | Denial | None
     ) -> Permit | Denial:
         runtime = current()
-        scope, lines, deadline = request.scope, self._lines, runtime.now() + timeout
+        scope, lines, deadline = request.scope, self.state.lines, runtime.now() + timeout
         waiter = Waiter(deadline)
 
         async def early() -> Permit | None:

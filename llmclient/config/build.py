@@ -129,6 +129,11 @@ def _of_vendor(
 
 
 def _state(options: dict[str, Any]) -> object:
+    if "path" in options:
+        from llmclient.state.sqlite import SqliteState
+
+        return SqliteState(**options)
+
     from llmclient.state.redis import RedisState
 
     if (variable := options.pop("url_env", None)) is not None:

@@ -227,6 +227,7 @@ Timeout = Annotated[Annotated[Seconds, _PLAIN] | Annotated[TimeoutTable, _TABLE]
 
 
 class StateTable(Table):
+    path: str | None = None
     url: str | None = None
     url_env: str | None = None
     prefix: str | None = None
@@ -239,16 +240,20 @@ class StateTable(Table):
         return check_url(url, "url_env") if info.context == "file" else url
 
     @model_validator(mode="after")
-    def _one_url(self) -> Self:
+    def _one_store(self) -> Self:
         self._not_both("url")
-        if self.url is None and self.url_env is None:
-            raise ConfigProblem("is missing", "url")
+        if self.path is not None:
+            for key in ("url", "url_env", "prefix"):
+                if key in self.given():
+                    raise ConfigProblem("is for Redis, and cannot be set beside the state's path", key)
+        elif self.url is None and self.url_env is None:
+            raise ConfigProblem("is missing; set it for Redis, or the state's path for a file", "url")
         return self
 
 
 def _memory(value: object) -> object:
     if _lowercase(value) != "memory":
-        raise ConfigProblem("must be 'memory'; for Redis, set the state's url")
+        raise ConfigProblem("must be 'memory'; for Redis, set the state's url, and for a file, its path")
     return "memory"
 
 

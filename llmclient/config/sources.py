@@ -33,9 +33,18 @@ def read_file(path: str | os.PathLike[str], /, **overrides: Any) -> dict[str, An
     Raises `ConfigurationError`, naming the file and the key, if the file cannot be read or a value is wrong.
     """
     name = os.fspath(path)
-    return client_keywords(
-        _load_toml(name), overrides, "file", lambda key_path: f"{name}: {format_path(key_path)}"
-    )
+    data = _load_toml(name)
+    _anchor_state_path(data.get("state"), name)
+    return client_keywords(data, overrides, "file", lambda key_path: f"{name}: {format_path(key_path)}")
+
+
+def _anchor_state_path(state: object, config_path: str) -> None:
+    """Start a relative path at the file's folder. Or each working directory would have budgets of its own."""
+    path = state.get("path") if isinstance(state, dict) else None
+    # What is not a file's path is left for `SqliteState` to refuse.
+    if isinstance(state, dict) and isinstance(path, str) and path.strip() not in ("", ":memory:"):
+        folder = os.path.dirname(os.path.expanduser(config_path))
+        state["path"] = os.path.join(folder, os.path.expanduser(path))
 
 
 def _load_toml(path: str) -> dict[str, Any]:
@@ -72,8 +81,9 @@ def read_environment(**overrides: Any) -> dict[str, Any]:
     if "state" in data and "state" in sections:
         other = _NAMES["state", next(iter(sections["state"]))]
         raise ConfigurationError(f"{_NAMES['state',]}: set this or {other}, not both")
-    # An error in the Redis settings as a whole is reported under the URL's variable.
-    names = {**_NAMES, ("state",): _NAMES["state", "url"]} if "state" in sections else _NAMES
+    # An error in the state's settings as a whole is reported under the variable that names its store.
+    store = "path" if "path" in sections.get("state", ()) else "url"
+    names = {**_NAMES, ("state",): _NAMES["state", store]} if "state" in sections else _NAMES
     return client_keywords(
         {**sections, **data}, overrides, "environment", functools.partial(_variable_name, names)
     )

@@ -1,17 +1,26 @@
 """The one interface to what calls share: health, limits and budgets."""
 
 import logging
+import math
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 
-from llmclient.core.policies import Breaker, Budget, Limits
+from llmclient.core.policies import Breaker, Budget, Limits, is_seconds
+from llmclient.errors import ConfigurationError
 from llmclient.state.waiting import WaitQueues
 
 log = logging.getLogger("llmclient")
 
 NANOS = 10**9  # Money is counted in whole billionths of a dollar.
+
+
+def check_seconds(owner: str, **options: float) -> None:
+    """Raises `ConfigurationError` unless each option is a positive, finite number."""
+    for name, value in options.items():
+        if not is_seconds(value) or math.isinf(value):
+            raise ConfigurationError(f"{owner}'s {name} must be a positive number of seconds, not {value!r}")
 
 
 class Meter(msgspec.Struct, frozen=True):
@@ -49,6 +58,21 @@ class Charge(NamedTuple):
 
     def minus(self, other: "Charge") -> "Charge":
         return Charge(self.tokens - other.tokens, self.nanos - other.nanos)
+
+
+class Account(msgspec.Struct):
+    """One tenant's spending in one day or month."""
+
+    ends: float  # In Unix seconds.
+    spent: Charge = Charge()
+    reserved: Charge = Charge()
+
+    def reserve(self, amount: Charge) -> None:
+        self.reserved = self.reserved.plus(amount)
+
+    def settle(self, reserved: Charge, charge: Charge) -> None:
+        """Put an attempt's charge in the place of what it reserved."""
+        self.reserved, self.spent = self.reserved.minus(reserved), self.spent.plus(charge)
 
 
 class Quote(msgspec.Struct, frozen=True):
@@ -106,6 +130,9 @@ class Denial(msgspec.Struct, frozen=True):
     meter: Meter | None = None
 
 
+UNCHECKED = Denial("unchecked", None)
+
+
 class AttemptResult(msgspec.Struct, frozen=True):
     """How an attempt ended."""
 
@@ -143,6 +170,9 @@ class State(Protocol):
         """The provider's headers say that this credential has nothing left for so long."""
 
     def standing(self, scope: AttemptScope) -> HealthStatus: ...
+
+    async def account(self, budget: TenantBudget) -> Account | None:
+        """A copy of the account for the budget's present period, or None if the store is away."""
 
     async def flush(self) -> None:
         """Wait until the attempts settled so far are stored, unless the store is away."""

@@ -13,6 +13,7 @@ from typing import Literal, Protocol
 from llmclient.state.interface import Charge, Denial, Meter, Quote, TenantBudget
 
 WINDOW = 60.0  # Seconds over which requests and tokens are counted.
+MOST_TOKENS = 10**12  # A provider may report any number. This exceeds every real one.
 
 
 class Usage(Protocol):
@@ -27,6 +28,11 @@ class Usage(Protocol):
     @property
     def oldest(self) -> float:
         """When the first of those requests began. It is read only if there is one."""
+
+
+def bounded_tokens(count: int) -> int:
+    """A count that a store with numbers of a fixed size can add up exactly."""
+    return max(0, min(count, MOST_TOKENS))
 
 
 def check_limits(meter: Meter, usage: Usage, tokens: int, now: float) -> Denial | None:

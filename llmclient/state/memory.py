@@ -17,6 +17,7 @@ import msgspec
 from llmclient.state import breaker
 from llmclient.state.breaker import Circuit, Transition
 from llmclient.state.interface import (
+    Account,
     AttemptResult,
     AttemptScope,
     Charge,
@@ -140,18 +141,10 @@ class MeterTable:
                 del self._usage[key]
 
 
-class _Account(msgspec.Struct):
-    """One tenant's spending in one day or month."""
-
-    ends: float
-    spent: Charge = Charge()
-    reserved: Charge = Charge()
-
-
 class _Receipt(msgspec.Struct):
     attempt: str
     slots: Slots
-    account: _Account | None = None  # The attempt is charged here even if the period has ended since.
+    account: Account | None = None  # The attempt is charged here even if the period has ended since.
     reserved: Charge = Charge()
 
 
@@ -173,7 +166,7 @@ class MemoryState:
         self._attempts = itertools.count()
         self._circuits = CircuitTable()
         self._meters = MeterTable()
-        self._accounts: dict[tuple[str, str], _Account] = {}
+        self._accounts: dict[tuple[str, str], Account] = {}
         self._sweep_at = -math.inf
 
     async def take(
@@ -202,7 +195,7 @@ class MemoryState:
             receipt = _Receipt(str(next(self._attempts)), self._meters.reserve(scope.meters, tokens, now))
             if account is not None and quote is not None:
                 receipt.account, receipt.reserved = account, quote.at(allowance)
-                account.reserved = account.reserved.plus(receipt.reserved)
+                account.reserve(receipt.reserved)
             return Permit(scope, self._circuits.start(scope, receipt.attempt, now), receipt, allowance)
 
     def settle(self, permit: Permit, result: AttemptResult) -> None:
@@ -210,8 +203,7 @@ class MemoryState:
         with self._lock:
             self._meters.release(receipt.slots, result.tokens)
             if (account := receipt.account) is not None:
-                account.reserved = account.reserved.minus(receipt.reserved)
-                account.spent = account.spent.plus(result.charge)
+                account.settle(receipt.reserved, result.charge)
             if transition := self._circuits.end(permit.scope, receipt.attempt, result, self._clock()):
                 transition.log(permit.scope)
 
@@ -223,16 +215,20 @@ class MemoryState:
         with self._lock:
             return breaker.standing(self._circuits.of(scope), self._clock())
 
+    async def account(self, budget: TenantBudget) -> Account:
+        with self._lock:
+            return msgspec.structs.replace(self._account(budget, self._calendar()))
+
     async def flush(self) -> None:
         """An attempt is stored as it is settled."""
 
     async def aclose(self) -> None:
         """There is nothing to close."""
 
-    def _account(self, tenant_budget: TenantBudget, unix_time: float) -> _Account:
+    def _account(self, tenant_budget: TenantBudget, unix_time: float) -> Account:
         key = (tenant_budget.tenant, tenant_budget.per)
         if key not in self._accounts or self._accounts[key].ends <= unix_time:
-            self._accounts[key] = _Account(period_end(tenant_budget.per, unix_time))
+            self._accounts[key] = Account(period_end(tenant_budget.per, unix_time))
         return self._accounts[key]
 
     def _sweep(self, now: float) -> None:

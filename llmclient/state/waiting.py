@@ -5,10 +5,13 @@ import itertools
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 from llmclient import runtime
+
+if TYPE_CHECKING:
+    from llmclient.state.interface import AttemptScope
 
 T = TypeVar("T")
 
@@ -109,3 +112,38 @@ class WaitQueues:
     def _first(self, key: Hashable) -> Waiter | None:
         with self._lock:
             return next(iter(self.open.get(key, ())), None)
+
+
+class Waitlist:
+    """Which of this process's lines wait in which of a shared store's queues."""
+
+    def __init__(self, lines: WaitQueues) -> None:
+        self._lines = lines
+        self._lock = threading.RLock()
+        self._queues: dict[str, set[tuple[str, str | None]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._queues)
+
+    def is_waiting(self, scope: "AttemptScope") -> bool:
+        return (scope.line, scope.tenant) in self._lines.open
+
+    def add(self, scope: "AttemptScope", queues: Iterable[str]) -> None:
+        with self._lock:
+            for queue in queues:
+                self._queues.setdefault(queue, set()).add((scope.line, scope.tenant))
+
+    def wake(self, queue: str | None) -> list[str]:
+        """Wake the calls that wait in one queue or in all. Returns the queues where none waits any more."""
+        deserted = []
+        with self._lock:
+            for name in list(self._queues) if queue is None else [queue]:
+                waiting = {key for key in self._queues.pop(name, ()) if key in self._lines.open}
+                for line, tenant in waiting:
+                    self._lines.wake(line)
+                    self._lines.wake((None, tenant))
+                if waiting:
+                    self._queues[name] = waiting
+                else:
+                    deserted.append(name)
+        return deserted

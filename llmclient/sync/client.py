@@ -11,6 +11,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, Unpac
 from llmclient.calls.diagnostics import Health, OperationName
 from llmclient.calls.lookup import EmbedOptions, ListOptions
 from llmclient.calls.options import Options
+from llmclient.calls.spending import Spend
 from llmclient.client import LlmClient
 from llmclient.core.policies import Timeouts
 from llmclient.core.prompt import Prompt
@@ -165,6 +166,10 @@ class SyncLlmClient:
     def check(self, *, timeout: float | Timeouts | None = None, tenant: Tenant | None = None) -> list[Check]:
         """Make one tiny call to each provider, all at once."""
         return self._run(lambda client: client.check(timeout=timeout, tenant=tenant))
+
+    def spend(self, tenant: Tenant) -> Spend:
+        """What a tenant has used of its budget in this period, and what is left."""
+        return self._run(lambda client: client.spend(tenant))
 
     def preview(
         self, prompt: Prompt, *, output: object = None, stream: bool = False, **options: Unpack[Options]

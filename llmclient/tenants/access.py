@@ -25,6 +25,7 @@ from llmclient.core.response import Note
 from llmclient.core.secrets import body_secrets, header_secrets, secrets_in, without_secrets
 from llmclient.core.settings import merge
 from llmclient.errors import AuthenticationError, ConfigurationError
+from llmclient.files import percent_encode
 from llmclient.state.interface import AttemptScope, Meter, TenantBudget
 from llmclient.targets.chains import ProviderChain
 from llmclient.targets.keys import Credential, account_headers, clean_key
@@ -149,11 +150,12 @@ def _tenant_scope(access: Access, tenant: Tenant) -> AttemptScope:
         key = access.key if isinstance(access.key, str) else None
         credential = codec.digest(endpoint, tenant.id, credential if access.paid_by == "operator" else key)
         label = f"{label} for tenant {tenant.id}"
+    name = percent_encode(tenant.id)  # Dots and colons part the pieces of a key.
     if not access.is_trusted:
-        endpoint = line = f"{endpoint}.{tenant.id}"
-        meters = tuple(replace(meter, key=f"{meter.key}.{tenant.id}") for meter in meters)
+        endpoint = line = f"{endpoint}.{name}"
+        meters = tuple(replace(meter, key=f"{meter.key}.{name}") for meter in meters)
     if tenant.limits is not None:
-        meters = (*meters, Meter(f"tenant.{tenant.id}", tenant.limits, own=True))
+        meters = (*meters, Meter(f"tenant.{name}", tenant.limits, own=True))
     budget = TenantBudget.of(tenant.id, tenant.budget) if tenant.budget else None
     return AttemptScope(label, endpoint, credential, scope.breaker, meters, line, tenant.id, budget)
 

@@ -14,7 +14,8 @@ from llmclient.core.policies import Budget, Limits
 from llmclient.core.secrets import Key
 from llmclient.errors import AuthenticationError, ConfigurationError, UnknownTenantError
 from llmclient.files import read_text, subfolder
-from llmclient.tenants.tenant import Tenant, check_id
+from llmclient.tenants.ids import folder_name
+from llmclient.tenants.tenant import Tenant
 
 T = TypeVar("T")
 _IDENTITY_FILES = ("identity.md", "identity_dynamic.md", "system_extras.md")
@@ -47,18 +48,23 @@ class TenantDirectory:
         self._limits = limits
         self._budget = budget
 
+    def folder(self, id: str) -> Path:
+        """Return where a tenant's folder belongs. Raises `UnknownTenantError` for a malformed id."""
+        return self._root / folder_name(id)
+
     async def get(self, id: str) -> Tenant:
         """The tenant as its files stand now. Its token is read anew for each request."""
         return await anyio.to_thread.run_sync(self.read, id, abandon_on_cancel=True)
 
     def read(self, id: str) -> Tenant:
         """As `get`, blocking."""
-        check_id(id)
         found = self._in_folder(id, lambda folder: (_read_identity(folder), _read_token(folder)))
         if found is None:
             if not self._root.is_dir():
                 raise ConfigurationError(f"the tenant directory {self._root} does not exist")
-            raise UnknownTenantError(f"unknown tenant {id!r}")
+            name = folder_name(id)
+            hint = "" if name == id else f": its folder would be named {name}"
+            raise UnknownTenantError(f"unknown tenant {id!r}{hint}")
         system, token = found
         credentials: dict[str, Key] | None = None if self._operator_keys else {}
         if token is not None:
@@ -73,10 +79,11 @@ class TenantDirectory:
 
     def _in_folder(self, id: str, read: Callable[[Path], T]) -> T | None:
         """Read again if the folder went meanwhile, as a mount's does: its files were not really missing."""
-        folder = subfolder(self._root, id)
+        name = folder_name(id)
+        folder = subfolder(self._root, name)
         while folder is not None:
             found, was = read(folder), folder
-            if (folder := subfolder(self._root, id)) == was:
+            if (folder := subfolder(self._root, name)) == was:
                 return found
         return None
 

@@ -8,21 +8,16 @@ import msgspec
 
 from llmclient.core.policies import Budget, Limits
 from llmclient.core.secrets import Key
-from llmclient.errors import ConfigurationError, InvalidRequestError, UnknownTenantError
-from llmclient.files import ID_RULE, is_id
+from llmclient.errors import ConfigurationError, InvalidRequestError
 from llmclient.targets.pool import Providers
-
-
-def check_id(id: object) -> None:
-    if not is_id(id):
-        raise UnknownTenantError(f"a tenant id must be {ID_RULE}, not {id!r:.80}")
+from llmclient.tenants.ids import check_id, header_value
 
 
 class Tenant(msgspec.Struct, frozen=True):
     """One customer of a service. It is a cheap value: make one for each request if you like.
 
     Args:
-        id: 1 to 64 letters, digits, `_` or `-`.
+        id: Any text of 1 to 256 characters with no control character, such as `auth0|123`.
         credentials: Keys or key functions, by provider name. With None the operator's keys are used.
             With a mapping, even an empty one, they never are.
         system: Goes before the preamble of every call.
@@ -86,7 +81,7 @@ def set_context_headers(
     headers: dict[str, str], names: Mapping[str, str], tenant: Tenant | None, options: Mapping[str, Any]
 ) -> None:
     for what, name in names.items():
-        value = (tenant and tenant.id) if what == "tenant" else options.get(what)
+        value = (tenant and header_value(tenant.id)) if what == "tenant" else options.get(what)
         if value:
             headers[name] = str(value)
         elif tenant is not None and what == "session":

@@ -85,7 +85,7 @@ async def test_a_link_to_another_tenants_notes_is_refused(memory, tmp_path, link
         await memory.notes("other")
 
 
-@pytest.mark.parametrize("tenant", ["", "..", "a/b", None])
+@pytest.mark.parametrize("tenant", ["", "a\nb", "a" * 257, None])
 async def test_a_bad_tenant_id_is_refused(memory, tenant):
     with pytest.raises(InvalidRequestError, match="tenant id"):
         await memory.add(tenant, "Likes tea.")

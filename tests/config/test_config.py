@@ -377,3 +377,20 @@ def test_variables_that_are_not_settings_are_left_alone(variables):
         CONFIG="c",
     )
     assert read_environment()["providers"][0].api_key == SECRET
+
+
+def test_a_state_path_starts_at_the_files_folder_or_the_working_directory(tmp_path, variables):
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/llm.toml").write_text(ONE + "state = { path = 'state.db', lease = 5 }")
+    assert repr(read_file("etc/llm.toml")["state"]) == f"SqliteState('{tmp_path}/etc/state.db')"
+    variables(STATE_PATH="own.db", STATE_TIMEOUT="2")
+    assert repr(read_environment()["state"]) == f"SqliteState('{tmp_path}/own.db')"
+
+
+def test_a_bad_state_path_is_named(variables):
+    variables(STATE_PATH=saved(ONE * 50))
+    assert refusal(LlmClient.from_env).startswith("LLMCLIENT_STATE_PATH: ")
+    variables(STATE_URL=f"unix://:{SECRET}@/nowhere/redis.sock")
+    assert "LLMCLIENT_STATE_URL: is for Redis" in refusal(LlmClient.from_env)
+    for path in ("", f"redis://:{SECRET}@a.example.com"):
+        assert "state: SqliteState needs the path" in refusal(read_file, saved(f"{ONE}state.path = '{path}'"))

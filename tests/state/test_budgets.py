@@ -1,4 +1,4 @@
-"""Budgets, on either kind of state. The clock starts five minutes before a leap day."""
+"""Budgets, on every kind of state. The clock starts five minutes before a leap day."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Whole clients that share either kind of state."""
+"""Whole clients that share any kind of state."""
 
 import asyncio
 import threading

@@ -1,4 +1,4 @@
-"""The breaker, on either kind of state."""
+"""The breaker, on every kind of state."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Limits, on either kind of state."""
+"""Limits, on every kind of state."""
 
 from llmclient import Limits
 from llmclient.state.interface import AttemptResult, Denial

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from llmclient import Breaker, Limits, MemoryState
+from llmclient import Breaker, Limits, MemoryState, SqliteState
 from llmclient.state.interface import AttemptResult, AttemptScope, Charge, Meter, Permit, Quote, TenantBudget
 
 START = datetime(2028, 2, 28, 23, 55, tzinfo=UTC).timestamp()
@@ -26,6 +26,21 @@ class World:
     async def advance(self, seconds):
         await self.deliver()
         self.now += seconds
+
+
+class SqliteWorld(World):
+    """Each worker has its own connection to one file."""
+
+    def __init__(self, path):
+        self.now, self.path, self._workers = START, path, []
+
+    def worker(self, lease=1e8, **options):
+        self._workers.append(SqliteState(self.path, lease=lease, clock=lambda: self.now, **options))
+        return self._workers[-1]
+
+    async def deliver(self):
+        for state in self._workers:
+            await state.aclose()
 
 
 def scope(key="key", breaker=BREAKER, tenant=None, own=None, tenant_budget=None, **limits):

@@ -30,10 +30,10 @@ def bearers(server):
 
 
 @pytest.mark.parametrize(
-    "id", ["", "a" * 65, "acme\n", "a b", "../x", "a.b", "é", "\u0661", "a\r\nx: y", 7, None]
+    "id", ["", "a" * 257, "acme\n", "a\0", "\x1b[2J", "a\x85", "a\u2028", "\ud800", "a\r\nx: y", 7, None]
 )
 def test_a_bad_id_is_refused(id):
-    with pytest.raises(ConfigurationError, match="1 to 64"):
+    with pytest.raises(ConfigurationError, match="1 to 256"):
         Tenant(id)
 
 

@@ -20,16 +20,16 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from llmclient.files import percent_encode
 from llmclient.state import breaker
 from llmclient.state.breaker import Circuit, Outcome, Transition
 from llmclient.state.interface import AttemptResult, AttemptScope, Charge, Quote, Reason
-from llmclient.state.limits import period_end
+from llmclient.state.limits import MOST_TOKENS, bounded_tokens, period_end
 
 FORMAT = 1
 DAY = 86_400
 
 # A provider may report any number. These caps exceed every real one, and keep Lua's sums exact.
-_MOST_TOKENS = 10**12
 _MOST_NANOS = 2**53
 _MOST_SECONDS = 10**9
 
@@ -41,12 +41,8 @@ def millis(seconds: float) -> int:
     return round(min(seconds, _MOST_SECONDS) * 1000)
 
 
-def _tokens(count: int) -> int:
-    return max(0, min(count, _MOST_TOKENS))
-
-
 def bounded(quote: Quote) -> Quote:
-    return replace(quote, least=_tokens(quote.least), most=_tokens(quote.most))
+    return replace(quote, least=bounded_tokens(quote.least), most=bounded_tokens(quote.most))
 
 
 @functools.lru_cache(maxsize=4)
@@ -126,7 +122,7 @@ class Names:
         return f"{self.prefix}bell:{worker}"
 
     def lease(self, name: str, began: float, scope: AttemptScope, tokens: int) -> Lease:
-        lease = Lease(name, millis(began), _tokens(tokens), self.health(scope), [])
+        lease = Lease(name, millis(began), bounded_tokens(tokens), self.health(scope), [])
         for meter in scope.meters:
             key, limits = f"{self.prefix}limit:{meter.key}", meter.limits
             lease.meters.append(
@@ -134,9 +130,8 @@ class Names:
             )
         if (tenant_budget := scope.tenant_budget) is not None:
             caps = [None if cap is None else str(cap) for cap in (tenant_budget.tokens, tenant_budget.nanos)]
-            lease.tenant_budget = Account(
-                f"{self.prefix}budget:{tenant_budget.tenant}:{tenant_budget.per}", tenant_budget.per, *caps
-            )
+            key = f"{self.prefix}budget:{percent_encode(tenant_budget.tenant)}:{tenant_budget.per}"
+            lease.tenant_budget = Account(key, tenant_budget.per, *caps)
         return lease
 
 
@@ -147,6 +142,7 @@ class Acquire(msgspec.Struct, omit_defaults=True):
     quote: Quote | None = None
     last_resort: bool = False
     waiting: bool = False  # The call stands in a line, so its worker is given a place in the queue.
+    read_only: bool = False  # Nothing begins, and the decision has the totals of the lease's account.
 
 
 class Settle(msgspec.Struct, tag="settle", omit_defaults=True):
@@ -162,15 +158,15 @@ class Settle(msgspec.Struct, tag="settle", omit_defaults=True):
 
     @classmethod
     def of(cls, lease: Lease, at: float, scope: AttemptScope, result: AttemptResult) -> "Settle":
-        charge = Charge(_tokens(result.charge.tokens), max(0, min(result.charge.nanos, _MOST_NANOS)))
+        charge = Charge(bounded_tokens(result.charge.tokens), max(0, min(result.charge.nanos, _MOST_NANOS)))
         settle = cls(lease, millis(at), charge, ())
         if result.tokens is not None:
-            settle.tokens = _tokens(result.tokens)
+            settle.tokens = bounded_tokens(result.tokens)
         for outcome in breaker.outcomes(scope, result):
             if outcome.kind == "failure":
                 settle.keep = millis(max(outcome.hold, outcome.rest or 0) + breaker.FORGET_AFTER)
                 rest = outcome.rest and millis(outcome.rest)
-                outcome = Outcome("failure", millis(outcome.hold), rest, min(outcome.threshold, _MOST_TOKENS))
+                outcome = Outcome("failure", millis(outcome.hold), rest, min(outcome.threshold, MOST_TOKENS))
             settle.outcomes += (outcome,)
         return settle
 
@@ -316,6 +312,7 @@ class Decision(msgspec.Struct):
     allowance: int = 0
     ends: int | None = None
     probes: tuple[str, ...] = ()
+    totals: tuple[str, ...] = ()  # Tokens and nano-dollars spent, and then reserved, as digits.
 
 
 class Reply(msgspec.Struct):

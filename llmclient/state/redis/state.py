@@ -1,22 +1,30 @@
 """`RedisState`: the state's interface, over a worker and a link for each loop."""
 
 import contextlib
-import math
 import os
 import threading
 import weakref
 
 from llmclient import runtime
-from llmclient.core.policies import is_seconds
 from llmclient.errors import ConfigurationError
-from llmclient.state.interface import AttemptResult, AttemptScope, Denial, HealthStatus, Permit, Quote
+from llmclient.state.interface import (
+    UNCHECKED,
+    Account,
+    AttemptResult,
+    AttemptScope,
+    Charge,
+    Denial,
+    HealthStatus,
+    Permit,
+    Quote,
+    TenantBudget,
+    check_seconds,
+)
 from llmclient.state.redis.connection import Address, Link
 from llmclient.state.redis.protocol import Acquire, Names, bounded
 from llmclient.state.redis.worker import Worker
 from llmclient.state.waiting import WaitQueues
 from llmclient.transport.per_loop import PerLoop
-
-_UNCHECKED = Denial("unchecked", None)
 
 
 class RedisState:
@@ -35,11 +43,7 @@ class RedisState:
         self._address = Address(url)
         if not (isinstance(prefix, str) and prefix and prefix.isprintable()) or {"{", "}"} & set(prefix):
             raise ConfigurationError(f"RedisState's prefix must be some text with no braces, not {prefix!r}")
-        for name, value in (("timeout", timeout), ("lease", lease)):
-            if not is_seconds(value) or math.isinf(value):
-                raise ConfigurationError(
-                    f"RedisState's {name} must be a positive number of seconds, not {value!r}"
-                )
+        check_seconds("RedisState", timeout=timeout, lease=lease)
         self._prefix, self._timeout, self._lease = prefix, timeout, lease
         self.lines = WaitQueues(remote=True)
         self._lock = threading.RLock()
@@ -64,7 +68,7 @@ class RedisState:
             return worker.accept(scope, acquire, decision)
         link.keep_trying()
         if scope.tenant_budget is not None:
-            return _UNCHECKED
+            return UNCHECKED
         return worker.take_locally(scope, acquire.lease, last_resort)
 
     def settle(self, permit: Permit, result: AttemptResult) -> None:
@@ -78,6 +82,19 @@ class RedisState:
     def standing(self, scope: AttemptScope) -> HealthStatus:
         """The health that this process last saw."""
         return self._worker.standing(scope)
+
+    async def account(self, budget: TenantBudget) -> Account | None:
+        running = runtime.current()
+        link = self._links.peek(running) or await self._open(running)
+        worker, scope = self._worker, AttemptScope("", "", "", None, (), "", budget.tenant, budget)
+        # It travels as a request does, so it sees this worker's settlements and any restored spending.
+        request = Acquire(worker.names.lease(worker.new_id(), worker.clock(), scope, 0), read_only=True)
+        if worker.is_known_away or (decision := await link.acquire(request)) is None:
+            link.keep_trying()
+            return None
+        assert decision.ends is not None
+        totals = [int(total) for total in decision.totals]
+        return Account(decision.ends / 1000, Charge(*totals[:2]), Charge(*totals[2:]))
 
     async def flush(self) -> None:
         if not self._worker.away and (link := self._links.peek(runtime.current())) is not None:

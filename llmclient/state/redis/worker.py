@@ -51,7 +51,7 @@ from llmclient.state.redis.protocol import (
     millis,
     replay,
 )
-from llmclient.state.waiting import WaitQueues
+from llmclient.state.waiting import Waitlist, WaitQueues
 
 BATCH_SIZE = 200  # Redis serves nobody else while a script runs.
 MOST_ACCOUNTS = 50_000
@@ -381,41 +381,6 @@ class Worker:
         if self.away or data_lost or store_changed:
             self.away = False
             self._renew()
-
-
-class Waitlist:
-    """Which of this process's lines wait in which of the server's queues."""
-
-    def __init__(self, lines: WaitQueues) -> None:
-        self._lines = lines
-        self._lock = threading.RLock()
-        self._queues: dict[str, set[tuple[str, str | None]]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._queues)
-
-    def is_waiting(self, scope: AttemptScope) -> bool:
-        return (scope.line, scope.tenant) in self._lines.open
-
-    def add(self, scope: AttemptScope, queues: Iterable[str]) -> None:
-        with self._lock:
-            for queue in queues:
-                self._queues.setdefault(queue, set()).add((scope.line, scope.tenant))
-
-    def wake(self, queue: str | None) -> list[str]:
-        """Wake the calls that wait in one queue or in all. Returns the queues where none waits any more."""
-        deserted = []
-        with self._lock:
-            for name in list(self._queues) if queue is None else [queue]:
-                waiting = {key for key in self._queues.pop(name, ()) if key in self._lines.open}
-                for line, tenant in waiting:
-                    self._lines.wake(line)
-                    self._lines.wake((None, tenant))
-                if waiting:
-                    self._queues[name] = waiting
-                else:
-                    deserted.append(name)
-        return deserted
 
 
 class SpendingBackup:

@@ -158,3 +158,15 @@ async def test_a_cluster_is_found_from_any_node_and_its_failover_is_survived(con
         assert (await take(second, SHOP, fixed(51))).reason == "reserved"
         for client in clients:
             await client.aclose()
+
+
+async def test_spending_is_restored_before_it_is_read_and_is_not_guessed_in_an_outage(own_server, connect):
+    state, shop = connect(own_server), Tenant("shop", budget=Budget(tokens=100))
+    client = LlmClient("vllm:model", state=state)
+    await attempt(state, SHOP, charged(30), fixed(30))
+    assert (await client.spend(shop)).tokens == 30
+    own_server.admin.flushall()
+    assert (await client.spend(shop)).tokens == 30
+    own_server.kill()
+    with pytest.raises(BudgetExceededError, match="cannot be read"):
+        await client.spend(shop)

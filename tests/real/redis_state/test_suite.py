@@ -13,6 +13,7 @@ from tests.state.test_budgets import *  # noqa: F403
 from tests.state.test_clients import *  # noqa: F403
 from tests.state.test_health import *  # noqa: F403
 from tests.state.test_limits import *  # noqa: F403
+from tests.state.test_spend import *  # noqa: F403
 from tests.state.world import START, World, budgeted, fixed, scope, take
 
 CLAIMS = [

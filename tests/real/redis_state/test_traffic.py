@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from llmclient import Budget, Limits, LlmClient, Tenant, runtime
+from llmclient import Budget, Limits, LlmClient, Tenant
 from llmclient.chain.gate import Gate, PermitRequest
 from llmclient.state.interface import AttemptResult, Quote
 from llmclient.state.redis import connection
@@ -26,9 +26,7 @@ def no_polling(monkeypatch):
 
 def enter(state, scope, tokens=0, quote=None, patience=20):
     return asyncio.create_task(
-        Gate(state, 1000).enter(
-            runtime.current(), PermitRequest(scope, tokens, quote, False, set()), patience
-        )
+        Gate(state, 1000).enter(PermitRequest(scope, tokens, quote, False, set(), False), patience)
     )
 
 

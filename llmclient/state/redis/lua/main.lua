@@ -60,6 +60,14 @@ local function take(acquire)
   return permit
 end
 
+local function read(lease)
+  local account = account_of(lease.tenant_budget)
+  return {
+    ends = account.ends,
+    totals = { account.spent_tokens, account.spent_nanos, account.reserved_tokens, account.reserved_nanos },
+  }
+end
+
 local apply = {}
 
 -- An attempt is charged to the period in which it began, whether or not its reservation has survived.
@@ -145,7 +153,7 @@ end
 -- The worker has given up on a batch of an earlier epoch, so nothing may be reserved for it.
 local decisions = {}
 for _, acquire in ipairs(batch.epoch == epoch and batch.acquires or {}) do
-  decisions[acquire.lease.id] = take(acquire)
+  decisions[acquire.lease.id] = acquire.read_only and read(acquire.lease) or take(acquire)
 end
 
 save_records()
