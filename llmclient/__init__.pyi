@@ -4,13 +4,14 @@
 
 from .assistant.assistant import (
     Assistant as Assistant,
-    ReplyOptions as ReplyOptions,
     ReplyStream as ReplyStream,
 )
 from .assistant.mcp import mcp_tools as mcp_tools
 from .assistant.memory import MemoryDirectory as MemoryDirectory
+from .assistant.options import ReplyOptions as ReplyOptions
 from .assistant.skills import SkillLibrary as SkillLibrary
 from .assistant.values import (
+    Approved as Approved,
     Denied as Denied,
     InputRequiredEvent as InputRequiredEvent,
     PromptSize as PromptSize,
@@ -107,6 +108,7 @@ from .state.memory import MemoryState as MemoryState
 from .state.redis import RedisState as RedisState
 from .stream import Stream as Stream
 from .sync import SyncLlmClient as SyncLlmClient, SyncStream as SyncStream
+from .sync.assistant import SyncAssistant as SyncAssistant, SyncReplyStream as SyncReplyStream
 from .targets.pool import Pool as Pool
 from .telemetry import Telemetry as Telemetry
 from .tenants.directory import TenantDirectory as TenantDirectory

@@ -16,7 +16,7 @@ import anyio
 from llmclient import errors, runtime
 from llmclient.assistant.assistant import ReplyStream
 from llmclient.assistant.values import InputRequiredEvent, ReplyDoneEvent, ToolProgressEvent
-from llmclient.core.events import CustomEvent, DoneEvent, RestartEvent, TextEvent
+from llmclient.core.events import CustomEvent, DoneEvent, PartialEvent, RestartEvent, TextEvent
 from llmclient.core.policies import is_seconds
 from llmclient.errors import InvalidRequestError, LlmError
 from llmclient.runtime import Runtime
@@ -73,7 +73,7 @@ def public_error(error: BaseException) -> PublicError:
     return next((public for kind, public in _KINDS.items() if isinstance(error, kind)), _INTERNAL)
 
 
-def _event_frame(event: object, source: Source) -> str:
+def _event_frame(event: object, source: Source, output: bool) -> str:
     """The frame for an event, or "" if it is not sent. It is ASCII, so it has no stray line separator."""
     if type(event) is TextEvent:  # This runs for every token, and is much cheaper than `_frame`.
         return f'event: text\ndata: {{"type":"text","text":{encode_basestring_ascii(event.text)}}}\n\n'
@@ -86,11 +86,21 @@ def _event_frame(event: object, source: Source) -> str:
             # An assistant restarts only the step that failed, so the earlier steps' text is kept.
             earlier = source.messages if isinstance(source, ReplyStream) else []
             return _frame("restart", keep="".join(turn.text for turn in earlier if turn.role == "assistant"))
+        case PartialEvent(value) if output:
+            return _frame("partial", value=_as_json(value))
         case DoneEvent(response) | ReplyDoneEvent(response):
-            return _frame("done", finish_reason=response.finish_reason)
+            more = {"output": _as_json(response.output)} if output else {}
+            return _frame("done", finish_reason=response.finish_reason, **more)
         case CustomEvent(name, dict(data)) if found := _GATEWAY_TOOL.fullmatch(name):
             return _gateway_progress(data.get("tool", data.get("name")), data.get("status", found[1]))
     return ""
+
+
+def _as_json(value: object) -> object:
+    """With the field names of the schema, which partial values have too. A browser cannot parse NaN."""
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value, by_alias=True, inf_nan_mode="null")
 
 
 def _error_frame(error: BaseException) -> str:
@@ -120,7 +130,8 @@ class _Relay:
     _stopped = False
     _has_last_frame = False  # The last frame has been written.
 
-    def __init__(self, source: Source, runtime: Runtime) -> None:
+    def __init__(self, source: Source, output: bool, runtime: Runtime) -> None:
+        self._output = output
         self.runtime = runtime
         self._source = source
         self._frames: list[str] = []
@@ -158,7 +169,7 @@ class _Relay:
         cancelled = anyio.get_cancelled_exc_class()
         try:
             async for event in source:
-                if (text := _event_frame(event, source)) and not self._stopped:
+                if (text := _event_frame(event, source, self._output)) and not self._stopped:
                     frames.append(text)
                     self._has_frames.set()
                     if event.type == "done":
@@ -195,7 +206,7 @@ class _Relay:
         self._end.set()
 
 
-def to_sse(stream: Source, *, heartbeat: float | None = 15) -> "SseStream":
+def to_sse(stream: Source, *, heartbeat: float | None = 15, output: bool = False) -> "SseStream":
     """The body of a `text/event-stream` reply, with only what a browser may see.
 
     Returns an `SseStream`, an async iterator of bytes. Raises `InvalidRequestError` if an argument is wrong.
@@ -204,6 +215,7 @@ def to_sse(stream: Source, *, heartbeat: float | None = 15) -> "SseStream":
     Args:
         stream: From `generate_stream` or `reply_stream`, entered or not. It is closed with the result.
         heartbeat: Seconds of silence after which a comment is sent. None sends none.
+        output: Also send typed output: its partial values as they grow, and the valid object with `done`.
     """
     if not isinstance(stream, Stream | ReplyStream):
         raise InvalidRequestError(
@@ -211,7 +223,9 @@ def to_sse(stream: Source, *, heartbeat: float | None = 15) -> "SseStream":
         )
     if heartbeat is not None and not is_seconds(heartbeat):
         raise InvalidRequestError(f"heartbeat must be a positive number of seconds, not {heartbeat!r:.60}")
-    return SseStream(stream, heartbeat or math.inf)
+    if not isinstance(output, bool):
+        raise InvalidRequestError("to_sse's output is True or False: give the type to the call itself")
+    return SseStream(stream, heartbeat or math.inf, output)
 
 
 class SseStream:
@@ -224,8 +238,9 @@ class SseStream:
     _relay: _Relay | None = None
     _closed = False
 
-    def __init__(self, source: Source, heartbeat: float) -> None:
+    def __init__(self, source: Source, heartbeat: float, output: bool) -> None:
         self._source = source
+        self._output = output
         self._heartbeat = heartbeat
 
     @property
@@ -239,7 +254,7 @@ class SseStream:
     async def __anext__(self) -> bytes:
         if self._closed:
             raise StopAsyncIteration
-        relay = self._relay = self._relay or _Relay(self._source, runtime.current())
+        relay = self._relay = self._relay or _Relay(self._source, self._output, runtime.current())
         try:
             taken = await relay.take(self._heartbeat)
         except BaseException:

@@ -3,7 +3,7 @@
 import base64
 import math
 import re
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
@@ -22,7 +22,11 @@ _MAX_PAGES = 1000
 
 @asynccontextmanager
 async def mcp_tools(
-    server: Any, *, prefix: str = "", approval: bool | Collection[str] = False, connect_timeout: float = 60
+    server: Any,
+    *,
+    prefix: str = "",
+    approval: bool | Collection[str] | Callable[..., Any] = False,
+    connect_timeout: float = 60,
 ) -> AsyncIterator[list[Tool]]:
     """Connect to an MCP server, and give its tools for as long as the block lasts.
 
@@ -34,7 +38,8 @@ async def mcp_tools(
         server: A command as a list of words, a URL, anything else that `mcp.Client` takes, or a client or
             session that you have connected and will close.
         prefix: Goes before each tool's name, to keep two servers' tools apart.
-        approval: True, or the server's names of the tools that must be approved before they run.
+        approval: True, the server's names of the tools that must be approved before they run, or a function
+            of the call, as for `tool`.
         connect_timeout: Seconds for the server to start and list its tools.
     """
     with needs_extra("mcp", "mcp_tools"):
@@ -55,8 +60,8 @@ async def mcp_tools(
             server, listed = await _connect(server, stack, mcp)
             scope.deadline = math.inf
             if not scope.cancel_called:
-                approved = _approved(approval, [item.name for item in listed])
-                yield [_tool(server, item, prefix, item.name in approved) for item in listed]
+                rules = _approval_rules(approval, [item.name for item in listed])
+                yield [_tool(server, item, prefix, rules.get(item.name, False)) for item in listed]
         finally:
             await stack.aclose()
     if scope.cancel_called:
@@ -76,11 +81,15 @@ async def _connect(server: Any, stack: AsyncExitStack, mcp: Any) -> tuple[Any, l
         ) from error
 
 
-def _approved(approval: bool | Collection[str], names: list[str]) -> Collection[str]:
-    approved = names if approval is True else [approval] if isinstance(approval, str) else approval or ()
+def _approval_rules(
+    approval: bool | Collection[str] | Callable[..., Any], names: list[str]
+) -> dict[str, Any]:
+    if approval is True or callable(approval):
+        return dict.fromkeys(names, approval)
+    approved = [approval] if isinstance(approval, str) else approval or ()
     if unknown := [name for name in approved if name not in names]:
         raise ConfigurationError(f"approval names {unknown[0]!r}, which the MCP server does not have")
-    return approved
+    return dict.fromkeys(approved, True)
 
 
 async def _list(server: Any, mcp: Any) -> list[Any]:
@@ -96,7 +105,7 @@ async def _list(server: Any, mcp: Any) -> list[Any]:
     raise ConfigurationError(f"its list has over {_MAX_PAGES} pages")
 
 
-def _tool(server: Any, listed: Any, prefix: str, approval: bool) -> Tool:
+def _tool(server: Any, listed: Any, prefix: str, approval: Any) -> Tool:
     fields = listed.input_schema.get("properties", {})
     optional = [
         k for k, field in fields.items() if isinstance(field, dict) and field.get("default", 0) is None

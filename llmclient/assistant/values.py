@@ -1,5 +1,6 @@
 """What an assistant takes and gives."""
 
+from collections.abc import Awaitable, Callable, Mapping
 from decimal import Decimal
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
@@ -14,12 +15,16 @@ from llmclient.core.events import (
     ToolCallEvent,
 )
 from llmclient.core.messages import ChatMessage, ToolCall, ToolResult
+from llmclient.core.plain import PlainData, fields_of
 from llmclient.core.response import Attempt, FinishReason, Note, Response, Usage, total_cost
 from llmclient.core.tools import Injected
+from llmclient.errors import InvalidRequestError
 from llmclient.tenants.tenant import Tenant
 
 T_co = TypeVar("T_co", covariant=True)
 ReplyEnd: TypeAlias = FinishReason | Literal["max_steps", "input_required"]
+
+_VERSION = 1  # Of what `Reply.to_dict` writes.
 
 
 class ToolContext(Injected, Generic[T_co]):
@@ -43,10 +48,23 @@ class Denied(msgspec.Struct, frozen=True):
     reason: str = ""
 
 
-Decision: TypeAlias = bool | Denied | ToolResult
+class Approved(msgspec.Struct, frozen=True):
+    """The decision to run a call. `arguments` replace all of the model's, and the model is told so."""
+
+    arguments: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.arguments, Mapping | None):
+            raise InvalidRequestError(
+                f"approved arguments must be a dict, not {type(self.arguments).__name__}"
+            )
 
 
-class PromptSize(msgspec.Struct, frozen=True):
+Decision: TypeAlias = bool | Approved | Denied | ToolResult
+Summarizer: TypeAlias = Callable[[list[ChatMessage]], str | Awaitable[str]]
+
+
+class PromptSize(PlainData, frozen=True):
     """How the last prompt divides, in tokens estimated at four bytes each."""
 
     system: int = 0
@@ -59,17 +77,21 @@ class PromptSize(msgspec.Struct, frozen=True):
         return self.system + self.tools + self.history
 
 
-class Reply(msgspec.Struct, Generic[T_co], frozen=True):
+class Reply(PlainData, Generic[T_co], frozen=True):
     """All that one turn of the conversation added. Extend the history with `messages`."""
 
     content: str  # The text of the model's last turn.
     messages: list[ChatMessage]
     finish_reason: ReplyEnd
     pending: tuple[ToolCall, ...]  # Calls that wait for a decision.
-    output: T_co
+    output: T_co | None  # None unless the model gave its final answer.
     responses: tuple[Response[Any], ...]  # One for each step.
     notes: tuple[Note, ...]
     prompt_size: PromptSize
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, `usage`, `cost`, `provider`, `model` and `session`, as JSON values."""
+        return {"version": _VERSION, **fields_of(self, "usage", "cost", "provider", "model", "session")}
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
@@ -102,7 +124,7 @@ class Reply(msgspec.Struct, Generic[T_co], frozen=True):
         return self.responses[-1].session if self.responses else None
 
 
-class ToolProgressEvent(msgspec.Struct, frozen=True):
+class ToolProgressEvent(PlainData, frozen=True):
     """A tool has started, or has its result."""
 
     type: ClassVar[Literal["tool_progress"]] = "tool_progress"
@@ -112,14 +134,14 @@ class ToolProgressEvent(msgspec.Struct, frozen=True):
     is_error: bool = False
 
 
-class InputRequiredEvent(msgspec.Struct, frozen=True):
+class InputRequiredEvent(PlainData, frozen=True):
     """A call waits for a decision."""
 
     type: ClassVar[Literal["input_required"]] = "input_required"
     call: ToolCall
 
 
-class ReplyDoneEvent(msgspec.Struct, frozen=True):
+class ReplyDoneEvent(PlainData, frozen=True):
     """The last event, with the whole reply."""
 
     type: ClassVar[Literal["done"]] = "done"

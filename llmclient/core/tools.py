@@ -188,6 +188,10 @@ def _untitled() -> Any:
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # What every provider accepts.
 
 
+Approval: TypeAlias = bool | Callable[..., Any]
+"""Whether a tool's calls wait for a decision, or a function of the call that says so."""
+
+
 class Tool(msgspec.Struct, frozen=True):
     """A tool's name, its description and a JSON schema of its arguments.
 
@@ -200,7 +204,7 @@ class Tool(msgspec.Struct, frozen=True):
     parameters: Mapping[str, Any] = {}
     strict: bool = False
     function: Callable[..., Any] | None = None
-    approval: bool = False
+    approval: Approval = False
     timeout: float | None = None
     signature: Signature | None = None  # Set by `tool`. Without it, arguments are checked against the schema.
     cache: Cache = False  # Marks the tools up to this one as a prefix to cache.
@@ -248,7 +252,7 @@ def tool(
     *,
     name: str | None = None,
     description: str | None = None,
-    approval: bool = False,
+    approval: Approval = False,
     timeout: float | None = None,
 ) -> Tool: ...
 @overload
@@ -256,7 +260,7 @@ def tool(
     *,
     name: str | None = None,
     description: str | None = None,
-    approval: bool = False,
+    approval: Approval = False,
     timeout: float | None = None,
 ) -> Callable[[Callable[..., Any]], Tool]: ...
 def tool(
@@ -264,10 +268,13 @@ def tool(
     *,
     name: str | None = None,
     description: str | None = None,
-    approval: bool = False,
+    approval: Approval = False,
     timeout: float | None = None,
 ) -> Any:
-    """Make a `Tool` from a typed function, or decorate one. With `approval`, a reply pauses for it."""
+    """Make a `Tool` from a typed function, or decorate one.
+
+    With `approval`, a reply pauses for its calls: for all of them, or for those that a function picks.
+    """
 
     def make(function: Callable[..., Any]) -> Tool:
         if not callable(function):

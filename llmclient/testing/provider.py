@@ -2,8 +2,8 @@
 
 import inspect
 import uuid
-from collections.abc import Iterable, Mapping
-from typing import Any, Unpack
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 
@@ -29,7 +29,9 @@ from llmclient.errors import LlmError
 from llmclient.framing import Framer, JsonLines
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.decoder import Decoder
+from llmclient.providers.lookups.embedding import embedder
 from llmclient.providers.vendors import VENDORS, Vendor
+from llmclient.testing import embedding
 from llmclient.testing.script import (
     Entry,
     Finish,
@@ -38,11 +40,15 @@ from llmclient.testing.script import (
     ScriptExhausted,
     Step,
     is_delay,
+    is_error,
     is_function,
     steps_of,
 )
 from llmclient.translate.quirks import DEFAULTS, LEVELS, Quirks
 from llmclient.translate.request import Request
+
+if TYPE_CHECKING:
+    import anyio
 
 _FRAMES = {kind.__name__: kind for kind in Frame.__args__}
 
@@ -162,13 +168,16 @@ class ScriptedEngine:
     # This is set when the script runs out, in case the application swallows the error.
     overrun: str | None = None
 
-    def __init__(self, script: Script, name: str) -> None:
+    def __init__(self, script: Script, vectors: embedding.VectorSource, name: str) -> None:
+        self.vectors = vectors
         self.requests: list[FakeRequest] = []
         self.script = script
         self._name = name
 
     async def send(self, request: HttpRequest) -> "_Reply":
         request.connected = True
+        if request.url.endswith(embedding.PATH):
+            return _Reply([await self.vectors.answer(request.body)])
         self.requests.append(asked := read_request(request))
         # The next entry is taken only after a delay ends, so a call that times out leaves it for the next
         # call.
@@ -211,10 +220,11 @@ def _tokens(size: int) -> int:
 
 class _Reply:
     status = 200
+    _stall: "anyio.CancelScope | None" = None
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, steps: Sequence[Step | bytes]) -> None:
         self.headers: Mapping[str, str] = {}
-        self._steps = steps[::-1]  # In reverse order.
+        self._steps = list(reversed(steps))  # In reverse order.
 
     async def read(self) -> bytes:
         # As on a socket, other tasks run between two reads, and a cancellation gets in.
@@ -224,12 +234,15 @@ class _Reply:
             if isinstance(step, LlmError):
                 raise step
             if not isinstance(step, int | float):
-                return write_frame(step)
-            await runtime.sleep(step)
+                return step if isinstance(step, bytes) else write_frame(step)
+            with runtime.cancel_scope() as self._stall:
+                await runtime.sleep(step)
         return b""
 
     def close(self) -> None:
         self._steps = []
+        if self._stall is not None:  # Closing a socket ends a wait for it too.
+            self._stall.cancel()
 
 
 class FakeProvider(Provider):
@@ -243,6 +256,8 @@ class FakeProvider(Provider):
             answers every request. An entry is text, a part, an assistant `ChatMessage`, a dict or a model
             for typed output, an error or its class, seconds to wait, a list of these, or a function from a
             `FakeRequest` to an entry.
+        embeddings: A dict or a function from a text to its vector, or an error. By default, texts that share
+            words get vectors that are close. An embedding takes no entry of the script.
         model: With a vendor's name as `name`, the fake has the listed price of that vendor's model.
         options: Those of any adapter, such as `name`, `limits` and `quirks`.
     """
@@ -252,8 +267,9 @@ class FakeProvider(Provider):
 
     def __init__(
         self,
-        script: "Entry | Iterable[Entry]",
+        script: "Entry | Iterable[Entry]" = (),
         *,
+        embeddings: embedding.Vectors | None = None,
         model: str = "fake-model",
         **options: Unpack[ProviderOptions],
     ) -> None:
@@ -264,12 +280,19 @@ class FakeProvider(Provider):
         options["vendor"] = options.get("vendor") or vendor
         options["quirks"] = {**_QUIRKS, **(options.get("quirks") or {})}
         super().__init__(model, **options)
-        self.engine = ScriptedEngine(Script(script), self.name)
+        is_down = embeddings is None and is_error(script)
+        vectors = embedding.VectorSource(script if is_down else embeddings)  # type: ignore[arg-type]
+        self.engine = ScriptedEngine(Script(script), vectors, self.name)
 
     @property
     def requests(self) -> list[FakeRequest]:
         """What each attempt asked, in order."""
         return self.engine.requests
+
+    @property
+    def embedded(self) -> list[str]:
+        """The texts that each attempt asked to embed, in order."""
+        return self.engine.vectors.texts
 
     def assert_done(self) -> None:
         """Check that the script was used exactly.
@@ -290,3 +313,6 @@ class FakeProvider(Provider):
 
     def decoder(self, request: Request) -> Decoder:
         return FakeDecoder(request)
+
+
+embedder.register(FakeProvider, embedding.FakeEmbedder)

@@ -86,6 +86,10 @@ def is_function(entry: object) -> bool:
     return callable(entry) and not isinstance(entry, type)
 
 
+def is_error(entry: object) -> bool:
+    return issubclass(entry if isinstance(entry, type) else type(entry), errors.LlmError)
+
+
 def is_delay(entry: object) -> bool:
     return isinstance(entry, int | float) and not isinstance(entry, bool) and entry >= 0
 

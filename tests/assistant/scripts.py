@@ -7,10 +7,13 @@ import anyio
 import pytest
 
 from llmclient import ChatMessage, ToolResult
-from tests.support.formats import CHAT
+from tests.support.formats import CHAT, FORMATS
 from tests.support.scripted import Call, says
 
 TOO_LONG = CHAT.failure(400, "This model's maximum context length is 4096 tokens.")
+CHECKERS = dict(
+    zip(FORMATS, ["anthropic", "openai-chat", "openai-responses", "gemini", "ollama"], strict=True)
+)
 
 
 def entry(wire, turn):

@@ -87,3 +87,11 @@ async def test_it_needs_the_extra(monkeypatch):
     with pytest.raises(ConfigurationError, match="`mcp` extra"):
         async with mcp_tools(COMMAND):
             pytest.fail("it was entered")
+
+
+async def test_an_approval_function_covers_all_of_a_servers_tools(scripted):
+    async with mcp_tools(in_process, approval=lambda call: call.arguments["city"] == "Wick") as tools:
+        assistant, _ = scripted([WEATHER, Call("b", "get_weather", {"city": "Wick"})], tools=tools)
+        reply = await assistant.reply("Hi")
+    assert results(reply.messages) == [ToolResult("a", "Sunny, 23 degrees")]
+    assert [call.id for call in reply.pending] == ["b"]

@@ -20,15 +20,12 @@ from llmclient import (
     to_openai,
     tool,
 )
-from tests.assistant.scripts import Ledger, reply_to, results, sent, tide
+from tests.assistant.scripts import CHECKERS, Ledger, reply_to, results, sent, tide
 from tests.support.checkers import problems
 from tests.support.formats import CHAT, FORMATS
 from tests.support.scripted import Call, Think, says
 
 HI, BOOK = ChatMessage("user", "Hi"), Call("a", "book")
-CHECKERS = dict(
-    zip(FORMATS, ["anthropic", "openai-chat", "openai-responses", "gemini", "ollama"], strict=True)
-)
 
 
 class Form(BaseModel):
@@ -120,14 +117,52 @@ async def test_calls_may_be_decided_one_at_a_time(asking, ledger):
     assert (reply.content, ledger.booked) == ("Yes.", ["Oban"])
 
 
-async def test_a_new_user_turn_waits_for_the_decision_and_follows_the_result(asking):
-    assistant, server = asking(BOOK, "Yes.")
+async def test_a_new_user_turn_denies_what_is_pending(asking, ledger, stream, wire):
+    assistant, server = asking([BOOK, Call("b"), Call("c", "upload", {})], "Yes.", wire=wire)
     history = [*await paused(assistant), ChatMessage("user", "Never mind.")]
-    reply = await assistant.reply(history)
-    assert ([call.id for call in reply.pending], reply.messages, len(server.requests)) == (["a"], [], 1)
-    history += (await assistant.reply(history, decisions={"a": Denied()})).messages
-    await assistant.reply([*history, HI])
-    assert [role for role, _ in sent(server)] == ["user", "assistant", "tool", "user", "assistant", "user"]
+    reply = await reply_to(assistant, history, stream)
+    denial = "The call was denied, and did not run. Reason: "
+    denial += "The user wrote a new message instead of deciding on it."
+    assert [(result.text, result.is_error) for result in results(reply.messages)] == [(denial, True)] * 2
+    assert (reply.content, reply.pending) == ("Yes.", ())
+    late = {results(reply.messages)[0].call_id: True}
+    await assistant.reply([*history, *reply.messages, HI], decisions=late)
+    assert ledger.booked == []
+    assert [problems(CHECKERS[wire], request.json, "test-model") for request in server.requests] == [[]] * 3
+
+
+async def test_a_decision_wins_over_a_new_user_turn_which_follows_the_result(asking, ledger):
+    assistant, server = asking(BOOK, "Yes.")
+    history = [*await paused(assistant), ChatMessage("user", "Go ahead.")]
+    await assistant.reply(history, decisions={"a": True})
+    assert sent(server)[2:] == [("tool", "Booked."), ("user", "Go ahead.")]
+
+
+@pytest.mark.parametrize("blank", [" ", [" "]])
+async def test_turns_in_which_the_user_says_nothing_deny_nothing(asking, blank):
+    assistant, _ = asking(BOOK)
+    turns = [ChatMessage("user", blank), ChatMessage("system", "Be brief.")]
+    reply = await assistant.reply([*await paused(assistant), *turns])
+    assert [call.id for call in reply.pending] == ["a"]
+
+
+async def test_a_forced_choice_holds_for_the_turn_that_denied_a_call(asking):
+    assistant, server = asking(BOOK, Call("b"), "Yes.")
+    await assistant.reply([*await paused(assistant), HI], tool_choice="required")
+    assert [request.json.get("tool_choice", "auto") for request in server.requests[1:]] == [
+        "required",
+        "auto",
+    ]
+
+
+async def test_a_call_whose_result_was_lost_is_not_said_not_to_have_run(scripted, ledger):
+    assistant, _ = scripted(BOOK, "Yes.", tools=[ledger.book])
+    call = (await assistant.reply([HI])).messages[0]
+    [result] = results((await assistant.reply([HI, call, HI])).messages)
+    assert (result.text, ledger.booked) == (
+        "The call has no result. It may still have taken effect.",
+        ["Oban"],
+    )
 
 
 async def test_an_unanswered_call_in_a_history_never_runs_unasked(scripted, ledger):

@@ -50,13 +50,15 @@ def test_the_newest_whole_exchanges_are_sent_within_the_limits(shapes, max_turns
     system, *kept = body["messages"]
     assert problems("openai-chat", body) == []
     assert system == {"role": "system", "content": "Own."}
-    assert kept == everything[-len(kept) :]
+    # An exchange that was over the limit by itself stays as it was last sent: see test_long_loops.py.
+    is_compacted = bool(set(codes(reply)) - {"history_trimmed", "history_over_limit"})
+    assert (kept == everything[-len(kept) :]) != is_compacted
     assert kept[0]["role"] == "user"
     assert len(kept) <= (max_turns or len(history))
     if reply.prompt_size.total > (max_tokens or untrimmed.prompt_size.total):
         assert (len(kept), "history_over_limit" in codes(reply)) == (1, True)
     fits = len(history) <= (max_turns or 10**6) and untrimmed.prompt_size.total <= (max_tokens or 10**6)
-    assert (len(kept) == len(history)) == (fits or not shapes) == ("history_trimmed" not in codes(reply))
+    assert (kept == everything[1:]) == (fits or not shapes) == (set(codes(reply)) <= {"history_over_limit"})
 
 
 @settings(max_examples=15)

@@ -101,11 +101,6 @@ async def test_quirks_make_it_refuse_things():
     assert type(response.attempts[0].error) is UnsupportedError
 
 
-async def test_it_does_not_embed():
-    with pytest.raises(UnsupportedError, match="cannot embed"):
-        await LlmClient(FakeProvider("Yes.")).embed("Hi")
-
-
 async def test_an_assistant_runs_tools():
     fake = FakeProvider([ToolCall("c1", "tide", {"port": "Oban"}), "At noon."])
     assert (await Assistant(LlmClient(fake), tools=[tide]).reply("When?")).content == "At noon."
