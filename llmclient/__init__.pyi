@@ -67,6 +67,7 @@ from .core.response import (
     Note as Note,
     Preview as Preview,
     Response as Response,
+    TokenLogprob as TokenLogprob,
     Usage as Usage,
 )
 from .core.storage import dump_messages as dump_messages, load_messages as load_messages

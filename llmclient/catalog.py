@@ -1,10 +1,12 @@
 """From a string such as "anthropic:claude-sonnet-5-6" to an adapter."""
 
 import inspect
+import re
 from typing import Any
 
 from llmclient.core.settings import suggestion
-from llmclient.errors import ConfigurationError
+from llmclient.core.slips import VENDOR_NAMES
+from llmclient.errors import ConfigurationError, InvalidRequestError
 from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.gemini import Gemini
 from llmclient.formats.ollama import Ollama
@@ -17,6 +19,9 @@ ADAPTERS: dict[str, type[Provider]] = {
     adapter.format: adapter for adapter in (Anthropic, OpenAIChat, OpenAIResponses, Gemini, Ollama)
 }
 CLOUDS = ("bedrock", "vertex", "azure", "azure-chat", "azure-responses", "foundry")
+# On their own hosts these serve only their own models, whose ids never start with a vendor.
+_MAKERS = ("anthropic", "openai", "gemini", "mistral", "deepseek", "xai")
+_FAMILIES = {"claude-": "anthropic", "gpt-": "openai", "gemini-": "gemini", "grok-": "xai"}
 
 
 def provider(spec: str, **overrides: Any) -> Provider:
@@ -64,9 +69,40 @@ def _adapter_class(name: str, model: str) -> type[Provider]:
 def split(spec: str) -> tuple[str, str]:
     """Split "vendor:model" into the vendor, in lower case, and the model."""
     name, _, model = (part.strip() for part in spec.partition(":"))
+    if (not model or not is_vendor(name)) and (ours := _respelt(spec)):
+        raise ConfigurationError(f"{spec!r} is not 'vendor:model'; write {ours!r}")
     if not model:
         raise ConfigurationError(f"{spec!r} is not 'vendor:model', as in 'ollama:qwen3:4b'")
     return name.lower(), model
+
+
+def is_vendor(name: str) -> bool:
+    return (name := name.strip().lower()) in VENDORS or name in CLOUDS or name == "local"
+
+
+def _respelt(spec: str) -> str | None:
+    """Our spelling of what another client would take, such as "anthropic/claude-..." or a bare model."""
+    name, *model = re.split("[/:]", spec := spec.strip(), maxsplit=1)
+    name = VENDOR_NAMES.get(name.lower(), name.lower())
+    if any(model) and is_vendor(name):
+        return f"{name}:{model[0]}"
+    return next(
+        (f"{vendor}:{spec}" for start, vendor in _FAMILIES.items() if spec.startswith(start) and not model),
+        None,
+    )
+
+
+def check_model(own: Provider, model: str) -> None:
+    """Raises `InvalidRequestError` if a call's `model` starts with a vendor, where that cannot be an id."""
+    ours = _respelt(model) if re.search("[/:]", model) else None
+    if ours is None:
+        return
+    vendor, id = split(ours)
+    is_own = vendor_of(ours) == own.vendor.name
+    # Gateways have ids such as "openai/gpt-oss", and Ollama has "mistral:7b".
+    if (own.endpoint.at_home and own.vendor.name in _MAKERS) or (is_own and model.startswith(f"{vendor}:")):
+        advice = f"model={id!r}" if is_own else f"providers={ours!r}"
+        raise InvalidRequestError(f"model takes an id with no vendor, not {model!r}; pass {advice}")
 
 
 def vendor_of(spec: str) -> str | None:

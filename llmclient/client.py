@@ -25,6 +25,7 @@ from llmclient.core.prices import Prices, read_prices
 from llmclient.core.prompt import Prompt, read_prompt
 from llmclient.core.response import Attempt, Check, Preview, Response
 from llmclient.core.settings import read_options
+from llmclient.core.slips import IN_THE_CLIENT, REQUIRED, explains
 from llmclient.errors import ConfigurationError, InvalidRequestError
 from llmclient.state.interface import State
 from llmclient.state.memory import MemoryState
@@ -73,6 +74,7 @@ class LlmClient:
         response_cache: Keeps answers and embeddings, so that an equal call is not paid for again.
     """
 
+    @explains(IN_THE_CLIENT)
     def __init__(
         self,
         providers: Providers,
@@ -142,7 +144,7 @@ class LlmClient:
         self, prompt: Prompt, *, output: object, **options: Unpack[Options]
     ) -> Response[Any]: ...
     async def generate(
-        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
+        self, prompt: Prompt = REQUIRED, *, output: object = None, **options: Unpack[Options]
     ) -> Response[Any]:
         """Get a whole answer from the first provider that gives one.
 
@@ -177,7 +179,7 @@ class LlmClient:
         self, prompt: Prompt, *, output: object, **options: Unpack[Options]
     ) -> Stream[Any]: ...
     def generate_stream(
-        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
+        self, prompt: Prompt = REQUIRED, *, output: object = None, **options: Unpack[Options]
     ) -> Stream[Any]:
         """Get an answer as events. It takes the arguments of `generate`, and is not awaited.
 
@@ -246,7 +248,10 @@ class LlmClient:
         return Bulk(self._dispatcher, call, prompts, concurrency, progress)
 
     async def embed(
-        self, texts: str | Iterable[str], dimensions: int | None = None, **options: Unpack[EmbedOptions]
+        self,
+        texts: str | Iterable[str] = REQUIRED,
+        dimensions: int | None = None,
+        **options: Unpack[EmbedOptions],
     ) -> "Embeddings":
         """Get a vector for each text, all from one model: that of the first provider that can embed.
 
@@ -267,7 +272,9 @@ class LlmClient:
         call = self._dispatcher.context("embed", {**options, "dimensions": dimensions})
         return await self._dispatcher.run("embed", call, read_texts(texts), perform)
 
-    async def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
+    async def count_tokens(
+        self, prompt: Prompt = REQUIRED, *, output: object = None, **options: Unpack[Options]
+    ) -> int:
         """Return how many input tokens a prompt takes, as the first provider that can count says.
 
         Raises:
@@ -298,7 +305,12 @@ class LlmClient:
         return await read_spend(self._services.gate.state, tenant)
 
     def preview(
-        self, prompt: Prompt, *, output: object = None, stream: bool = False, **options: Unpack[Options]
+        self,
+        prompt: Prompt = REQUIRED,
+        *,
+        output: object = None,
+        stream: bool = False,
+        **options: Unpack[Options],
     ) -> list[Preview]:
         """Return what each provider would be sent, with secrets masked. Nothing is sent.
 

@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import anyio.to_thread
 
@@ -20,7 +20,7 @@ from llmclient.formats.openai_chat import OpenAIChat
 from llmclient.providers.base import ProviderOptions
 from llmclient.providers.filters import Stops
 from llmclient.providers.vendors import Vendor
-from llmclient.translate.quirks import CHAT_ONLY
+from llmclient.translate.quirks import CHAT_ONLY, LOGPROBS, PENALTIES, same_names
 from llmclient.transport.failures import root_cause
 
 _VENDOR = Vendor(
@@ -30,7 +30,7 @@ _VENDOR = Vendor(
     hosted=False,
     quirks={
         "lacks": CHAT_ONLY,
-        "fields": {name: name for name in ("max_tokens", "temperature", "top_p", "stop")},
+        "fields": same_names("max_tokens", "temperature", "top_p", "top_k", "stop", *PENALTIES, *LOGPROBS),
         "max_stops": 1000,
         "stream_body": {},  # The engine passes every field on, and mistralrs refuses one that it lacks.
         "names": False,
@@ -67,7 +67,13 @@ class Local(OpenAIChat):
         self, model: str, *, quantize: str | None = None, **options: Unpack[ProviderOptions]
     ) -> None:
         super().__init__(model, **options)
+        self._quantize = quantize
         self.engine = LocalEngine(self.model, quantize)
+
+    def for_model(self, model: str) -> Self:
+        other = super().for_model(model)
+        other.engine = LocalEngine(model, self._quantize)
+        return other
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
@@ -206,9 +212,20 @@ def _frames(runner: Any, request: dict[str, Any]) -> Generator[dict[str, Any]]:
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
         }
-        yield {"choices": [{"delta": delta, "finish_reason": finish}], "usage": counts}
+        is_cut = stops is not None and stops.hit and not text
+        wanted = choice.logprobs and not is_cut
+        logprobs = (
+            {"content": [_logprob(choice.logprobs, request.get("top_logprobs", 0))]} if wanted else None
+        )
+        yield {"choices": [{"delta": delta, "finish_reason": finish, "logprobs": logprobs}], "usage": counts}
         if finish:
             return
+
+
+def _logprob(chosen: Any, count: int) -> dict[str, Any]:
+    """An alternative's `token` is its number, and its `bytes` is its text."""
+    top = [{"token": other.bytes or "", "logprob": other.logprob} for other in chosen.top_logprobs[:count]]
+    return {"token": chosen.token, "logprob": chosen.logprob, "top_logprobs": top}
 
 
 def _reason(error: Exception) -> str:

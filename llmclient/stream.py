@@ -6,12 +6,13 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from llmclient.calls.streaming import Source
 from llmclient.core.events import Event, TextEvent
 from llmclient.core.response import Response
+from llmclient.core.slips import NotAwaited
 from llmclient.errors import LlmError, ProviderError, StreamInterruptedError
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Stream(Generic[T_co]):
+class Stream(NotAwaited, Generic[T_co]):
     """The events of one answer.
 
     Entering `async with` waits for the first event, and leaving it closes the connection at once.

@@ -19,7 +19,11 @@ TOPICS = [
         "dump_messages load_messages merge_system_messages split_system_and_conversation "
         "format_history_as_prompt",
     ),
-    ("Results", "calling.md#responses", "Response Usage Attempt Note Preview Check Embeddings ModelInfo"),
+    (
+        "Results",
+        "calling.md#responses",
+        "Response Usage TokenLogprob Attempt Note Preview Check Embeddings ModelInfo",
+    ),
     (
         "Events",
         "calling.md#streams",

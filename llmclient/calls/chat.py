@@ -208,6 +208,11 @@ class Chat(Operation[Response[Any]]):
             read_session(headers, names, self.call.tenant) if names else None,
             draft.response_id,
             raw_reply=decoder.raw_reply if is_whole and isinstance(decoder, Decoder) else None,
+            # Those of a continuation would pass for the whole answer's.
+            logprobs=tuple(draft.logprobs)
+            if draft.logprobs and is_whole and _CONTINUED not in notes
+            else None,
+            service_tier=draft.service_tier,
         )
 
     async def _is_accepted(self, exchange: Exchange, response: Response[Any]) -> bool:

@@ -48,6 +48,7 @@ class ListOptions(TypedDict, total=False):
 class EmbedOptions(ListOptions, total=False):
     """The keywords of `embed`."""
 
+    model: str | Mapping[str, str] | None
     extra_body: Mapping[str, Mapping[str, Any]] | None
     response_cache: bool | Literal["refresh"] | None
 

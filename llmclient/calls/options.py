@@ -26,6 +26,13 @@ def _read_metadata(value: Any) -> FrozenDict:
     return FrozenDict(value)
 
 
+def _read_model(value: Any) -> str | dict[str, str]:
+    texts = [*value, *value.values()] if isinstance(value, Mapping) else [value]
+    if not all(isinstance(text, str) and text.strip() and text.strip().isprintable() for text in texts):
+        raise ValueError("must be a model's id, or ids by provider name, as in {'openai': 'gpt-4.1'}")
+    return value.strip() if isinstance(value, str) else {name: id.strip() for name, id in value.items()}
+
+
 class Options(Settings, total=False):
     """The keywords of `generate`, `generate_stream` and `preview`, and the client's `defaults`."""
 
@@ -33,7 +40,15 @@ class Options(Settings, total=False):
         Providers | None,
         Option(
             lambda value: value,  # It is checked as the chain is made.
-            "Another chain, [on your endpoints](configuration.md#another-model-of-the-same-vendor)",
+            "[Members of the chain](calling.md#choosing-for-one-call) by name, or another chain",
+            per_call=True,
+        ),
+    ]
+    model: Annotated[
+        str | Mapping[str, str] | None,
+        Option(
+            _read_model,
+            "[Another model](calling.md#choosing-for-one-call), or one for each provider name",
             per_call=True,
         ),
     ]

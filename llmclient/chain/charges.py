@@ -15,16 +15,17 @@ from llmclient.state.interface import NANOS, Charge, Quote, TenantBudget
 _LEAST_ANSWER = 16
 
 
-def quote(estimate: Estimate, prices: PriceSource, budget: TenantBudget) -> Quote:
-    """The most that a request can use."""
+def quote(estimate: Estimate, prices: PriceSource, budget: TenantBudget, tier: str | None = None) -> Quote:
+    """The most that a request can use. `tier` is the one asked for, and the ordinary one may serve it."""
     prompt, most = estimate.most_prompt_tokens, estimate.most_answer_tokens or 0
     least = min(most, _LEAST_ANSWER) if estimate.is_elastic else most
     if budget.nanos is None:
         return Quote(prompt, 0, 0, least, most)
-    now = time.time()
+    now, tiers = time.time(), {None, "priority" if tier == "auto" else tier}
 
     def price(written: int, made: int) -> Decimal:
-        return prices.cost(Usage(prompt, made, 0, written), None, now) or Decimal(0)
+        usage = Usage(prompt, made, 0, written)
+        return max(prices.cost(usage, None, now, 0, served) or Decimal(0) for served in tiers)
 
     plain = price(0, 0)
     per_token = (price(0, most) - plain) / most if most else Decimal(0)

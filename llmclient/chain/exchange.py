@@ -181,7 +181,13 @@ class Exchange:
             most_used = charges.most_used(operation.estimate(self.access, self.request), report)
         estimate = most_used if error is not None and billed is None else None
         bill = Bill(
-            target.price_source, report.model, time.time(), billed, report.hour_write_tokens, estimate
+            target.price_source,
+            report.model,
+            time.time(),
+            billed,
+            report.hour_write_tokens,
+            estimate,
+            report.service_tier,
         )
         if (permit := self._permit) is not None:
             self._permit = None

@@ -16,7 +16,7 @@ from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.openai_chat import OpenAIChat
 from llmclient.formats.openai_responses import OpenAIResponses
 from llmclient.providers.base import Provider, ProviderOptions
-from llmclient.providers.vendors import OPENAI, Endpoint, Vendor
+from llmclient.providers.vendors import OPENAI, USUAL_TIERS, Endpoint, Vendor
 
 _TOKEN_VARIABLE = "AZURE_OPENAI_AD_TOKEN"
 
@@ -26,7 +26,8 @@ AZURE = Vendor(
     UNSET_URL,
     (_TOKEN_VARIABLE, "AZURE_OPENAI_API_KEY"),
     "AZURE_OPENAI_ENDPOINT",
-    home_quirks={"schema": OPENAI.home_quirks["schema"]},
+    quirks={"service_tiers": USUAL_TIERS},
+    home_quirks={"schema": OPENAI.home_quirks["schema"], "refuses": ("top_k",), "openai_items": True},
     other_hosts=r"[a-z0-9-]+\.(openai|cognitiveservices|services\.ai)\.azure\.com",
     price_list="azure",
 )

@@ -25,7 +25,7 @@ _OTHER_CONTENT = ("images", "parts", "attachments", "files", "media")
 
 
 # A dict does not say which endpoint signed it, so its signatures have their maker as their issuer.
-GOOGLE, ANTHROPIC, OPENROUTER = "google", "anthropic", "openrouter"
+MAKERS = GOOGLE, ANTHROPIC, OPENAI, OPENROUTER = "google", "anthropic", "openai", "openrouter"
 
 
 def read_message(item: Mapping[str, Any]) -> ChatMessage:
@@ -34,15 +34,27 @@ def read_message(item: Mapping[str, Any]) -> ChatMessage:
     if not (cache := longest_mark(map(read_cache_mark, [item, *calls]))):
         return message
     parts = list(message.parts)
-    for at, part in reversed(
-        list(enumerate(parts))
-    ):  # A turn's own mark stands after the last that takes one.
-        if isinstance(part, Text | Media | ToolResult):
-            parts[at] = msgspec.structs.replace(part, cache=longest_mark([cache, part.cache]))
-            break
-    else:
-        parts.append(Text("", cache))  # It is left out when it is sent, with a note.
+    add_mark(parts, cache)
     return ChatMessage(message.role, parts, message.name)
+
+
+def add_mark(parts: list[Part], cache: Cache) -> None:
+    """Put a cache mark on the last of these parts that takes one."""
+    for at in reversed(range(len(parts))):
+        if isinstance(part := parts[at], Text | Media | ToolResult):
+            parts[at] = msgspec.structs.replace(part, cache=longest_mark([cache, part.cache]))
+            return
+    parts.append(Text("", cache))  # It is left out when it is sent, with a note.
+
+
+def as_dict(item: Any) -> Any:
+    """An SDK's object as a dict. Anything else is given back as it is."""
+    return dump() if (dump := getattr(item, "model_dump", None)) else item
+
+
+def without_nulls(item: Mapping[str, Any], *left_out: str) -> dict[str, Any]:
+    """An SDK's dump has a null for each field that the reply lacked, and the API refuses some of those."""
+    return {key: value for key, value in item.items() if value is not None and key not in left_out}
 
 
 def read_cache_mark(item: Mapping[str, Any]) -> Cache:
@@ -61,40 +73,41 @@ def _read_turn(item: Mapping[str, Any]) -> ChatMessage:
             raise InvalidRequestError(f"{key!r} would be lost: put it in `content`, as parts")
     if role == "tool":
         return ChatMessage("tool", _read_results(item, content))
-    name = _get(item, "name", str | None)
+    name = field(item, "name", str | None)
     if role != "assistant":
         return ChatMessage(role, _read_content(content), name)
     for key in ("function_call", "audio"):
-        if item.get(key) and any(_get(item, key, Mapping).values()):
+        if item.get(key) and any(field(item, key, Mapping).values()):
             raise InvalidRequestError(f"{key!r} is not supported")
     said = _read_content((item.get("refusal") or "") if content in (None, "", []) else content)
-    thoughts = _read_reasoning(item)
-    calls = [_read_call(call) for call in _get(item, "tool_calls", list | tuple | None) or ()]
+    thoughts = read_reasoning(item)
+    calls = [read_call(call) for call in field(item, "tool_calls", list | tuple | None) or ()]
     if calls or thoughts:
         said = [*thoughts, *([Text(said)] if said and isinstance(said, str) else said), *calls]
     return ChatMessage("assistant", said, name)
 
 
-def _read_reasoning(item: Mapping[str, Any]) -> list[Reasoning]:
+def read_reasoning(item: Mapping[str, Any]) -> list[Reasoning]:
     """With its signatures, as LiteLLM and OpenRouter keep them."""
     thought = item.get("reasoning_content") or item.get("reasoning")
     text = thought if isinstance(thought, str) else ""
-    if details := _get(item, "reasoning_details", list | None):
+    if details := field(item, "reasoning_details", list | None):
         return [Reasoning(text, Replay(OPENROUTER, {"reasoning_details": details}))]
-    signed = []
-    for block in _get(item, "thinking_blocks", list | None) or ():
-        if _get(block, "type", str | None) == "redacted_thinking":
-            signed.append(
-                Reasoning("", Replay(ANTHROPIC, {"type": "redacted_thinking", "data": _get(block, "data")}))
-            )
-        else:
-            signature = _get(block, "signature", str | None)
-            replay = Replay(ANTHROPIC, {"signature": signature}) if signature else None
-            signed.append(Reasoning(_get(block, "thinking", str | None) or "", replay))
+    signed = [read_thinking(block) for block in field(item, "thinking_blocks", list | None) or ()]
     return signed or ([Reasoning(text)] if text else [])
 
 
-def _get(item: Any, key: str, kind: Any = str) -> Any:
+def read_thinking(block: Any) -> Reasoning:
+    """One of Claude's blocks of reasoning."""
+    if field(block, "type", str | None) == "redacted_thinking":
+        return Reasoning("", Replay(ANTHROPIC, {"type": "redacted_thinking", "data": field(block, "data")}))
+    signature = field(block, "signature", str | None)
+    replay = Replay(ANTHROPIC, {"signature": signature}) if signature else None
+    return Reasoning(field(block, "thinking", str | None) or "", replay)
+
+
+def field(item: Any, key: str, kind: Any = str) -> Any:
+    """A dict's value, which must be of this type."""
     if not isinstance(item, Mapping):
         raise InvalidRequestError(f"expected a dict with {key!r}, not {type(item).__name__}")
     value = item.get(key)
@@ -109,55 +122,64 @@ def _read_content(content: Any) -> str | list[Part]:
     if isinstance(content, str):
         return content
     if isinstance(content, list | tuple):
-        return [_read_part(part) for part in content]
+        return [read_part(part) for part in content]
     raise InvalidRequestError(f"content must be a string or a list of parts, not {type(content).__name__}")
 
 
 def _read_results(item: Mapping[str, Any], content: Any) -> list[Part]:
     if isinstance(content, dict | int | float):  # A function's return value, not yet written as JSON.
-        return [ToolResult(_get(item, "tool_call_id"), content)]
+        return [ToolResult(field(item, "tool_call_id"), content)]
     parts = _read_content("" if content is None else content)
     if isinstance(parts, list) and parts and all(isinstance(part, ToolResult) for part in parts):
         return parts
-    return [ToolResult(_get(item, "tool_call_id"), parts or "")]
+    return [ToolResult(field(item, "tool_call_id"), parts or "")]
 
 
-def _read_part(part: Any) -> Part:
+def read_part(part: Any) -> Part:
     if isinstance(part, Part):
         return part
     if isinstance(part, str):
         return Text(part)
-    kind = _get(part, "type")
+    kind = field(part := as_dict(part), "type")
     cache = read_cache_mark(part)
     match kind:
         case "text" | "input_text" | "output_text":
-            return Text(_get(part, "text"), cache)
+            return Text(field(part, "text"), cache)
         case "refusal":
-            return Text(_get(part, "refusal"), cache)
+            return Text(field(part, "refusal"), cache)
         case "image_url" | "input_image":
             image = part.get("image_url")
+            if not image and part.get("file_id"):
+                return Media(
+                    "image/*", file_id=field(part, "file_id"), detail=part.get("detail"), cache=cache
+                )
             if isinstance(image, str):
                 image = {"url": image, "detail": part.get("detail")}
-            media = Media.from_url(_get(image, "url"), cache=cache)
-            # A script's suffix, as in `photo.php`, says nothing of what the URL serves.
-            media_type = "image/*" if media.url and media.kind not in ("image", "pdf") else media.media_type
-            return msgspec.structs.replace(media, media_type=media_type, detail=image.get("detail"))
+            media = read_image(field(image, "url"))
+            return msgspec.structs.replace(media, detail=image.get("detail"), cache=cache)
         case "input_audio":
             audio = part.get("input_audio")
-            url = f"data:audio/{_get(audio, 'format')};base64,{_get(audio, 'data')}"
+            url = f"data:audio/{field(audio, 'format')};base64,{field(audio, 'data')}"
             return Media.from_url(url, cache=cache)
         case "file":
-            return _read_file(_get(part, "file", Mapping), cache)
+            return _read_file(field(part, "file", Mapping), cache)
         case "input_file":
             return _read_file(part, cache)
     raise InvalidRequestError(f"unknown part type {kind!r}")
 
 
+def read_image(url: str) -> Media:
+    media = Media.from_url(url)
+    # A script's suffix, as in `photo.php`, says nothing of what the URL serves.
+    is_misread = media.url and media.kind not in ("image", "pdf")
+    return msgspec.structs.replace(media, media_type="image/*") if is_misread else media
+
+
 def _read_file(file: Mapping[str, Any], cache: Cache) -> Media:
-    name = _get(file, "filename", str | None)
+    name = field(file, "filename", str | None)
     if file.get("file_id"):
-        return Media("application/pdf", file_id=_get(file, "file_id"), filename=name, cache=cache)
-    source = _get(file, "file_url" if file.get("file_url") else "file_data")
+        return Media("application/pdf", file_id=field(file, "file_id"), filename=name, cache=cache)
+    source = field(file, "file_url" if file.get("file_url") else "file_data")
     if source.startswith("data:"):
         media = Media.from_url(source)
     else:
@@ -166,18 +188,16 @@ def _read_file(file: Mapping[str, Any], cache: Cache) -> Media:
     return msgspec.structs.replace(media, filename=name, cache=cache)
 
 
-def _read_call(call: Any) -> ToolCall:
-    if dump := getattr(call, "model_dump", None):  # The openai SDK's own object, inside a dict.
-        call = dump()
-    function = _get(call, "function", Mapping)
-    id, name = _get(call, "id"), _get(function, "name")
-    arguments = _get(function, "arguments", str | dict | None) or ""
+def read_call(call: Any) -> ToolCall:
+    function = field(call := as_dict(call), "function", Mapping)
+    id, name = field(call, "id"), field(function, "name")
+    arguments = field(function, "arguments", str | dict | None) or ""
     read = (
         ToolCall.parse(id, name, arguments) if isinstance(arguments, str) else ToolCall(id, name, arguments)
     )
-    google = (_get(call, "extra_content", Mapping | None) or {}).get("google")
+    google = (field(call, "extra_content", Mapping | None) or {}).get("google")
     for holder in (google, call.get("provider_specific_fields"), function.get("provider_specific_fields")):
-        if holder and (signature := _get(holder, "thought_signature", str | None)):
+        if holder and (signature := field(holder, "thought_signature", str | None)):
             return msgspec.structs.replace(read, replay=Replay(GOOGLE, {"thoughtSignature": signature}))
     return read
 

@@ -71,7 +71,12 @@ class PriceSource(msgspec.Struct, frozen=True):
         return self.own is not None or self.fixed or served_model in dict(self.by_served_model)
 
     def cost(
-        self, usage: "Usage", served_model: str | None, at: float, hour_writes: int = 0
+        self,
+        usage: "Usage",
+        served_model: str | None,
+        at: float,
+        hour_writes: int = 0,
+        tier: str | None = None,
     ) -> Decimal | None:
         if usage.input_tokens is None:
             return None
@@ -84,7 +89,7 @@ class PriceSource(msgspec.Struct, frozen=True):
         elif self.vendor is not None:
             # The model that answered comes first: an alias or a deployment name can stand for anything.
             for model in (self.model,) if self.fixed or not served_model else (served_model, self.model):
-                rates = rates or _listed_rates(self.vendor, model, at, fresh + read + written)
+                rates = rates or _listed_rates(self.vendor, model, at, fresh + read + written, tier)
         if rates is None:
             return None
         for_hour = min(written, max(0, hour_writes))
@@ -93,14 +98,14 @@ class PriceSource(msgspec.Struct, frozen=True):
             return sum(map(operator.mul, rates, counts), Decimal(0)) / _MILLION
 
 
-def _listed_rates(vendor: str, model: str, at: float, prompt_tokens: int) -> _Rates | None:
+def _listed_rates(vendor: str, model: str, at: float, prompt_tokens: int, tier: str | None) -> _Rates | None:
     """The package's own `calc_price` takes about as much CPU as a whole call, so only its data is used."""
     from genai_prices.data_snapshot import get_snapshot
 
     entry = _find(vendor, model, get_snapshot().timestamp)
     if entry is None:
         return None
-    listed = vars(entry.get_prices(datetime.fromtimestamp(at, UTC)))
+    listed = vars(entry.get_prices(datetime.fromtimestamp(at, UTC), {"service_tier": tier} if tier else None))
     if listed.get("input_mtok") is None and any(listed.values()):
         return None  # It is sold by the page or the hour. One with no prices at all is free.
 
@@ -137,11 +142,14 @@ class Bill(msgspec.Struct, frozen=True):
     reported: Decimal | None = None  # What the reply said that it cost.
     hour_writes: int = 0
     estimate: Any = None  # A `Usage` to price in place of the reported one, for an attempt that ended early.
+    service_tier: str | None = None
 
     def cost(self, usage: "Usage") -> Decimal | None:
         if self.reported is not None and not self.price_source.is_given(self.served_model):
             return self.reported
-        return self.price_source.cost(self.estimate or usage, self.served_model, self.at, self.hour_writes)
+        return self.price_source.cost(
+            self.estimate or usage, self.served_model, self.at, self.hour_writes, self.service_tier
+        )
 
     def __repr__(self) -> str:
         return "Bill(...)"

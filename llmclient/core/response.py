@@ -59,6 +59,15 @@ def add_counts(*counts: int | None) -> int | None:
     return total
 
 
+class TokenLogprob(PlainData, frozen=True, gc=False):
+    """A token of an answer, with the natural logarithm of its probability."""
+
+    token: str
+    logprob: float
+    top: "tuple[TokenLogprob, ...]" = ()  # The likeliest tokens at its place, if `top_logprobs` asked.
+    bytes: tuple[int, ...] | None = None  # Its UTF-8, if the provider gave that.
+
+
 class Note(PlainData, frozen=True, gc=False):
     """One thing that translation moved, rewrote or left out."""
 
@@ -134,6 +143,8 @@ class Response(PlainData, Generic[T_co], frozen=True):
     response_id: str | None = None  # The answer's own id, such as `chatcmpl-...`.
     cached: bool = False  # It came from the response cache, or from an equal call that was in flight.
     raw_reply: RawReply | None = None
+    logprobs: tuple[TokenLogprob, ...] | None = None  # None unless they were asked for and given.
+    service_tier: str | None = None  # As the reply reports it. The ordinary one is "default".
 
     @classmethod
     def from_content(cls, content: str, *, provider: str = "", model: str = "") -> "Response[Any]":
@@ -213,7 +224,7 @@ class Response(PlainData, Generic[T_co], frozen=True):
         return "".join([part.text for part in self.message.parts if isinstance(part, Reasoning)])
 
 
-_FROM_THE_TEXT = ("raw_reply", "output")
+_FROM_THE_TEXT = ("raw_reply", "output", "logprobs")
 
 
 def _with_text(message: ChatMessage, text: str) -> ChatMessage:

@@ -10,12 +10,14 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict, ge
 
 from llmclient import codec
 from llmclient.core.http import clean_headers
-from llmclient.core.messages import CACHE_MARKS, Cache
+from llmclient.core.messages import CACHE_MARKS, Cache, Text
 from llmclient.core.policies import Timeouts, is_count, is_seconds
+from llmclient.core.slips import IN_A_CALL
 from llmclient.core.tools import ToolLike, read_tools
 from llmclient.errors import InvalidRequestError
 
-Effort: TypeAlias = Literal["off", "low", "medium", "high"]
+Effort: TypeAlias = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
+ServiceTier: TypeAlias = Literal["auto", "default", "flex", "priority", "scale", "fast", "ultrafast"]
 Reader: TypeAlias = Callable[[Any], Any]  # Gives the option's clean value, or raises ValueError.
 
 
@@ -89,6 +91,12 @@ def _by_provider(read: Reader) -> Reader:
     return read_each
 
 
+def _is_system(value: Any) -> bool:
+    if isinstance(value, Text):
+        return isinstance(value.text, str) and value.cache in CACHE_MARKS
+    return isinstance(value, str)
+
+
 def _read_timeout(value: Any) -> Any:
     return value if isinstance(value, Timeouts) else SECONDS(value)
 
@@ -112,13 +120,20 @@ class Settings(TypedDict, total=False):
     """The options that an adapter's `defaults` may hold too. None is the same as not given."""
 
     system: Annotated[
-        str | None, Option(TEXT, "Used unless the prompt starts with a [system message](system-messages.md)")
+        str | Text | None,
+        Option(
+            must_be("a string, or a Text such as Text('...', cache=True)", _is_system),
+            "A string or a `Text`. Used unless the prompt starts with a [system message](system-messages.md)",
+        ),
     ]
     max_tokens: Annotated[
         int | None, _sent(_TOKENS, "The most output tokens, reasoning included", "max_tokens")
     ]
     temperature: Annotated[float | None, _sent(_between(0, 2), "0 to 2", "temperature")]
     top_p: Annotated[float | None, _sent(_between(0, 1), "0 to 1", "top_p")]
+    top_k: Annotated[int | None, _sent(_TOKENS, "Sample from this many likeliest tokens", "top_k")]
+    frequency_penalty: Annotated[float | None, _sent(_between(-2, 2), "-2 to 2", "frequency_penalty")]
+    presence_penalty: Annotated[float | None, _sent(_between(-2, 2), "-2 to 2", "presence_penalty")]
     stop: Annotated[
         str | Sequence[str] | None,
         _sent(
@@ -128,6 +143,30 @@ class Settings(TypedDict, total=False):
         ),
     ]
     seed: Annotated[int | None, _sent(_SEED, "An integer", "seed")]
+    logprobs: Annotated[
+        bool | None,
+        Option(
+            must_be("True or False (top_logprobs= takes a count)", lambda value: isinstance(value, bool)),
+            "`True` asks for [log probabilities](calling.md#log-probabilities)",
+            on_wire=True,
+        ),
+    ]
+    top_logprobs: Annotated[
+        int | None,
+        Option(
+            must_be("a whole number from 0 to 20", lambda value: is_count(value, 0) and value <= 20),
+            "Those, with up to 20 alternatives for each token",
+            on_wire=True,
+        ),
+    ]
+    service_tier: Annotated[
+        ServiceTier | None,
+        Option(
+            one_of(*get_args(ServiceTier)),
+            "The provider's [tier of speed and price](cost.md#service-tiers)",
+            on_wire=True,
+        ),
+    ]
     tools: Annotated[
         Sequence[ToolLike] | None, Option(read_tools, "The [tools](tools.md) that the model may call")
     ]
@@ -159,20 +198,14 @@ class Settings(TypedDict, total=False):
 SETTINGS = declared(Settings)
 WIRE_SETTINGS = tuple(name for name, option in SETTINGS.items() if option.on_wire)
 
-_ELSEWHERE = {
-    "stream": "; call generate_stream",
-    "model": "; pass providers='vendor:model'",
-    "response_format": "; pass output=",
-    **dict.fromkeys(("retries", "breaker", "on_attempt", "prices", "state"), "; it belongs to the client"),
-}
-
 
 def read_options(options: Mapping[str, Any], known: Mapping[str, Option]) -> dict[str, Any]:
     """A checked copy of some options, without those that are None."""
     clean = {}
     for name, value in options.items():
         if name not in known:
-            raise TypeError(f"unknown option {name!r}{_ELSEWHERE.get(name) or suggestion(name, list(known))}")
+            advice = f"; {IN_A_CALL[name]}" if name in IN_A_CALL else suggestion(name, list(known))
+            raise TypeError(f"unknown option {name!r}{advice}")
         if value is not None:
             try:
                 clean[name] = known[name].read(value)

@@ -49,6 +49,8 @@ class Anthropic(Provider):
             "max_tokens": "max_tokens",
             "temperature": "temperature",
             "top_p": "top_p",
+            "top_k": "top_k",
+            "service_tier": "service_tier",
             "stop": "stop_sequences",
             "parallel_tool_calls": "parallel_tool_calls",
         },
@@ -218,6 +220,7 @@ class _Usage(msgspec.Struct):
     cache_creation: _Writes | None = None
     cost: Any = None  # From OpenRouter.
     is_byok: Any = None
+    service_tier: Any = None
 
 
 class _StopDetails(msgspec.Struct):
@@ -379,6 +382,7 @@ class AnthropicDecoder(Decoder):
             summed = sum(map(_read_usage, usage.iterations), Usage())
             total = msgspec.structs.replace(summed, reasoning_tokens=total.reasoning_tokens)
         self.draft.usage = total
+        self.draft.served_at(usage.service_tier)
         if usage.cache_creation is not None:
             self.draft.hour_write_tokens = usage.cache_creation.ephemeral_1h_input_tokens or 0
         if usage.cost is not None and not usage.is_byok:

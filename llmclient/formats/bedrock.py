@@ -30,7 +30,8 @@ from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.draft import Slot
 from llmclient.providers.failures import classify, read_finish
 from llmclient.translate.history import unsupported
-from llmclient.translate.quirks import Quirks
+from llmclient.translate.models import CONVERSE_FIELDS
+from llmclient.translate.quirks import Quirks, same_names
 from llmclient.translate.request import Request
 
 Block: TypeAlias = dict[str, Any]
@@ -207,12 +208,8 @@ class Converse(Provider):
     format = "bedrock"
     format_quirks: ClassVar[Quirks] = {
         "native_system": "nowhere",
-        "fields": {
-            "max_tokens": "inferenceConfig.maxTokens",
-            "temperature": "inferenceConfig.temperature",
-            "top_p": "inferenceConfig.topP",
-            "stop": "inferenceConfig.stopSequences",
-        },
+        "fields": CONVERSE_FIELDS,
+        "service_tiers": same_names("default", "flex", "priority"),
         "max_temperature": 1,
         "blank_stops": False,
         "cache_marks": True,  # `cache_points` says where each model takes them.
@@ -333,6 +330,7 @@ class _Event(msgspec.Struct, rename="camel", gc=False):
     start: dict[str, Any] | None = None
     stop_reason: str | None = None
     usage: _Usage | None = None
+    service_tier: dict[str, Any] | None = None
     trace: dict[str, Any] | None = None
     output: dict[str, Any] | None = None
 
@@ -405,6 +403,7 @@ class ConverseDecoder(Decoder):
             self.draft.usage = Usage(total, usage.output_tokens, read, written)
             if details := usage.cache_details:
                 self.draft.hour_write_tokens = sum(item.input_tokens for item in details if item.ttl == "1h")
+        self.draft.served_at((event.service_tier or {}).get("type"))
         if routed := ((event.trace or {}).get("promptRouter") or {}).get("invokedModelId"):
             self.draft.model = routed.rpartition("/")[2]
 

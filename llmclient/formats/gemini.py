@@ -24,6 +24,7 @@ from llmclient.errors import InvalidRequestError
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder, reader
 from llmclient.providers.failures import classify, read_finish
+from llmclient.providers.logprobs import read_gemini_logprobs
 from llmclient.providers.lookups.counting import Counter, counter
 from llmclient.providers.lookups.embedding import Embedded, Embedder, embedder, finite
 from llmclient.providers.lookups.listing import Lister, Page, lister, read_model
@@ -54,12 +55,22 @@ class Gemini(Provider):
             "top_p": "generationConfig.topP",
             "stop": "generationConfig.stopSequences",
             "seed": "generationConfig.seed",
+            "top_k": "generationConfig.topK",
+            "frequency_penalty": "generationConfig.frequencyPenalty",
+            "presence_penalty": "generationConfig.presencePenalty",
+            "logprobs": "generationConfig.responseLogprobs",
+            "top_logprobs": "generationConfig.logprobs",
+            "service_tier": "serviceTier",
         },
+        "service_tiers": {"default": "standard", "flex": "flex", "priority": "priority"},
         "max_stops": 5,
         "may_cut_prompt": False,
         "reasoning": {
             "off": gemini_thinking(thinkingLevel="MINIMAL"),
-            **{level: gemini_thinking(thinkingLevel=level.upper(), includeThoughts=True) for level in LEVELS},
+            **{
+                level: gemini_thinking(thinkingLevel=level.upper(), includeThoughts=True)
+                for level in ("minimal", *LEVELS, "xhigh")
+            },
         },
         "tools": "yes",
         "error_flag": True,
@@ -194,6 +205,7 @@ class _Candidate(msgspec.Struct, rename="camel", gc=False):
     index: int | None = None
     content: _Content | None = None
     finish_reason: str | None = None
+    logprobs_result: Any = None
 
 
 class _Feedback(msgspec.Struct, rename="camel", gc=False):
@@ -206,6 +218,8 @@ class _Usage(msgspec.Struct, rename="camel", gc=False):
     cached_content_token_count: int | None = None
     candidates_token_count: int | None = None
     thoughts_token_count: int | None = None
+    service_tier: Any = None
+    traffic_type: Any = None  # Vertex's name for the tier.
 
 
 class _Frame(msgspec.Struct, rename="camel", gc=False):
@@ -260,9 +274,12 @@ class GeminiDecoder(Decoder):
                 blocked_image: FinishReason | None = "content_filter" if "IMAGE_" in raw else None
                 self._finish = (FINISH_REASONS.get(raw, blocked_image) or read_finish(raw), raw)
             self._on_parts((candidate.content and candidate.content.parts) or [])
+            if candidate.logprobs_result and draft.logprobs is not None:
+                draft.logprobs += read_gemini_logprobs(candidate.logprobs_result)
 
     def _count(self, usage: _Usage) -> None:
         self._usage = usage
+        self.draft.served_at(usage.traffic_type or usage.service_tier)
         sent, made = usage.prompt_token_count, usage.candidates_token_count
         thoughts = usage.thoughts_token_count
         if sent is None and made is None and thoughts is None:
@@ -347,6 +364,7 @@ def _counter(provider: Gemini) -> Counter:
 
     def body(chat: dict[str, Any]) -> dict[str, Any]:
         chat.pop("store", None)
+        chat.pop("serviceTier", None)
         # Only the longer form takes system text and tools.
         return (
             chat if chat.keys() == {"contents"} else {"generateContentRequest": {"model": resource, **chat}}

@@ -25,10 +25,11 @@ from llmclient.framing import Framer, JsonLines
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.failures import classify
+from llmclient.providers.logprobs import read_logprobs
 from llmclient.providers.lookups.embedding import Embedded, Embedder, embedder, finite
 from llmclient.providers.lookups.listing import Lister, Page, lister, read_model
 from llmclient.providers.vendors import VENDORS
-from llmclient.translate.quirks import LEVELS, Quirks
+from llmclient.translate.quirks import LEVELS, LOGPROBS, PENALTIES, Quirks, same_names
 from llmclient.translate.request import Request
 
 
@@ -41,7 +42,11 @@ class Ollama(Provider):
     format_quirks: ClassVar[Quirks] = {
         "fields": {
             "max_tokens": "options.num_predict",
-            **{name: f"options.{name}" for name in ("temperature", "top_p", "stop", "seed")},
+            **{
+                name: f"options.{name}"
+                for name in ("temperature", "top_p", "top_k", "stop", "seed", *PENALTIES)
+            },
+            **same_names(*LOGPROBS),
         },
         # Left alone, Ollama drops what does not fit and says nothing.
         "body": {"truncate": False, "shift": False},
@@ -137,6 +142,7 @@ class _Line(msgspec.Struct, gc=False):
     done_reason: str | None = None
     prompt_eval_count: int | None = None
     eval_count: int | None = None
+    logprobs: Any = None
     error: Any = None
 
 
@@ -163,6 +169,8 @@ class OllamaDecoder(Decoder):
                 draft.text(message.content)
             for call in message.tool_calls or ():
                 draft.call(call.id, call.function.name, call.function.arguments)
+        if line.logprobs and draft.logprobs is not None:
+            draft.logprobs += read_logprobs(line.logprobs)
         if line.done:
             self._finish(line)
 

@@ -27,11 +27,12 @@ from llmclient.providers.base import Provider
 from llmclient.providers.decoder import KEEPALIVE, Decoder, malformed, reader
 from llmclient.providers.draft import Slot
 from llmclient.providers.failures import classify, is_stated, read_failure, read_finish
+from llmclient.providers.logprobs import read_logprobs
 from llmclient.providers.lookups.embedding import embedder
 from llmclient.providers.lookups.listing import lister
 from llmclient.providers.vendors import CHAT_FIELDS, OPENAI_CHAT
 from llmclient.translate.history import placeholder_signature
-from llmclient.translate.quirks import LEVELS, WEB_IMAGES, Quirks
+from llmclient.translate.quirks import ALL_LEVELS, WEB_IMAGES, Quirks
 from llmclient.translate.request import Request
 
 _STRICT = {"strict": True}
@@ -48,7 +49,10 @@ class OpenAIChat(Provider):
         "fields": CHAT_FIELDS,
         "max_stops": 4,
         "stream_body": {"stream_options": {"include_usage": True}},
-        "reasoning": {"off": {"reasoning_effort": "none"}, **{e: {"reasoning_effort": e} for e in LEVELS}},
+        "reasoning": {
+            "off": {"reasoning_effort": "none"},
+            **{e: {"reasoning_effort": e} for e in ALL_LEVELS},
+        },
         "tools": "yes",
         "strict_tools": True,
         "call_id": ".{1,40}",
@@ -260,6 +264,7 @@ class _Choice(msgspec.Struct, gc=False):
     message: _Delta | None = None
     finish_reason: str | None = None
     native_finish_reason: str | None = None  # OpenRouter says `stop` for the upstream's failures too.
+    logprobs: Any = None
     error: Any = None
 
 
@@ -271,6 +276,7 @@ class _Groq(msgspec.Struct, gc=False):
 class _Frame(msgspec.Struct, gc=False):
     id: Any = None
     system_fingerprint: Any = None
+    service_tier: Any = None
     model: str | None = None
     choices: list[_Choice] | None = None
     usage: OpenAIUsage | None = None
@@ -287,6 +293,7 @@ class ChatDecoder(Decoder):
     _field: str | None = None  # Where the reasoning came.
     _chunk: dict[str, str] | None = None  # What Mistral's thinking chunk held besides its text.
     _latest: Slot | None = None
+    _tier: Any = None  # As the last frame named it.
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -305,6 +312,9 @@ class ChatDecoder(Decoder):
             frame = codec.decode_lenient(error, data, _FRAME)
         if frame.model:
             self.draft.model = frame.model
+        if frame.service_tier and frame.service_tier != self._tier:
+            self._tier = frame.service_tier
+            self.draft.served_at(self._tier)
         if frame.usage is not None or frame.error or frame.x_groq or frame.base_resp or not frame.choices:
             self._on_envelope(frame, data)
         for choice in frame.choices or ():
@@ -316,6 +326,10 @@ class ChatDecoder(Decoder):
             elif choice.delta is not None:
                 self._streamed = True
                 self._on_delta(choice.delta, False)  # Not by keyword, which is a slower call.
+            if choice.logprobs and self.draft.logprobs is not None:
+                self.draft.logprobs += read_logprobs(
+                    choice.logprobs.get("content") or choice.logprobs.get("refusal") or []
+                )
             if choice.finish_reason or choice.error:
                 self._on_finish_reason(frame, choice)
 

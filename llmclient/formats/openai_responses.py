@@ -26,12 +26,13 @@ from llmclient.formats.openai_common import OpenAIEmbedder, OpenAIUsage, list_op
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.failures import classify
+from llmclient.providers.logprobs import read_logprobs
 from llmclient.providers.lookups.counting import Counter, counter, only
 from llmclient.providers.lookups.embedding import embedder
 from llmclient.providers.lookups.listing import lister
 from llmclient.providers.vendors import OPENAI
 from llmclient.translate.history import unsupported
-from llmclient.translate.quirks import LEVELS, WEB_IMAGES, Quirks
+from llmclient.translate.quirks import ALL_LEVELS, LOGPROBS, WEB_IMAGES, Quirks, same_names
 from llmclient.translate.request import Request
 
 _MEDIA = f"{WEB_IMAGES}|application/pdf"
@@ -48,7 +49,7 @@ class OpenAIResponses(Provider):
             "max_tokens": "max_output_tokens",
             "temperature": "temperature",
             "top_p": "top_p",
-            "parallel_tool_calls": "parallel_tool_calls",
+            **same_names("parallel_tool_calls", "service_tier", *LOGPROBS),
         },
         "body": {"store": False},
         "stream_body": {"stream": True},
@@ -59,7 +60,7 @@ class OpenAIResponses(Provider):
                     "reasoning": {"effort": level, "summary": "auto"},
                     "include": ["reasoning.encrypted_content"],
                 }
-                for level in LEVELS
+                for level in ALL_LEVELS
             },
         },
         "tools": "yes",
@@ -84,6 +85,8 @@ class OpenAIResponses(Provider):
         body = {"model": self.model, **self.start_body(request)}
         if "preset" in body:  # Perplexity's, which chooses the model.
             del body["model"]
+        if body.pop("logprobs", None):
+            body["include"] = [*body.get("include", ()), "message.output_text.logprobs"]
         if request.tools:
             # Left unset, `strict` is on and makes every optional argument required.
             body["tools"] = [
@@ -154,6 +157,8 @@ def _content(parts: Sequence[Part]) -> str | list[dict[str, Any]]:
 def _input_part(part: Text | Media) -> dict[str, Any]:
     if isinstance(part, Text):
         return {"type": "input_text", "text": part.text}
+    if part.file_id and part.kind == "image":
+        return {"type": "input_image", "file_id": part.file_id, "detail": part.detail or "auto"}
     if part.file_id:
         return {"type": "input_file", "file_id": part.file_id}
     if part.kind == "image":
@@ -197,12 +202,14 @@ class _Response(msgspec.Struct):
     output: list[dict[str, Any]] | None = None
     incomplete_details: _Incomplete | None = None
     usage: OpenAIUsage | None = None
+    service_tier: Any = None
     error: Any = None
 
 
 class _Event(msgspec.Struct, gc=False):
     type: str | None = None
     delta: Any = None
+    logprobs: Any = None
     output_index: int | None = None
     summary_index: int | None = None
     content_index: int | None = None
@@ -226,6 +233,7 @@ class ResponsesDecoder(Decoder):
         self._said: set[int | None] = set()  # One entry for each open message whose text came as deltas.
         self._commentary: set[int | None] = set()  # The open messages that are not part of the answer.
         self._arguments: dict[int | None, list[str]] = {}  # Of each open call.
+        self._logprobs: list[Any] = []  # From the deltas of the open message.
 
     def on_event(self, name: bytes, data: bytes) -> None:
         if name and not name.startswith((b"response.", b"error", b"message")):
@@ -238,6 +246,8 @@ class ResponsesDecoder(Decoder):
                 self.draft.reasoning(event.delta)
             else:
                 self.draft.text(event.delta)
+            if event.logprobs:
+                self._logprobs += event.logprobs
         elif kind == "error" or event.error:
             raise classify(codec.decode(data, codec.ANY))
         elif kind in _REASONING:
@@ -259,6 +269,7 @@ class ResponsesDecoder(Decoder):
             self._on_response(event.response or _Response(), kind.removeprefix("response."))
         elif event.response is not None:
             self.draft.model = event.response.model
+            self.draft.served_at(event.response.service_tier)
         elif event.delta and kind.startswith("response."):  # Fragments of a call.
             self.draft.progressed = True
             if kind == "response.function_call_arguments.delta":
@@ -300,6 +311,7 @@ class ResponsesDecoder(Decoder):
         self._commentary.discard(index)
         draft.refused |= any([part.get("type") == "refusal" for part in parts])
         text = "".join([part.get("text") or part.get("refusal") or "" for part in parts])
+        from_deltas, self._logprobs = self._logprobs, []
         if not (text or streamed):
             return
         if phase == "commentary" or announced:
@@ -315,6 +327,9 @@ class ResponsesDecoder(Decoder):
             return draft.split()
         if not streamed:
             draft.text(text)
+        if draft.logprobs is not None:
+            whole = [token for part in parts for token in part.get("logprobs") or ()]
+            draft.logprobs += read_logprobs(whole or from_deltas)
         if phase:
             draft.sign(Text, {"phase": phase})
             draft.split()
@@ -337,6 +352,7 @@ class ResponsesDecoder(Decoder):
     def _on_response(self, response: _Response, event: str | None) -> None:
         draft = self.draft
         draft.model = response.model or draft.model
+        draft.served_at(response.service_tier)
         if response.usage is not None:
             response.usage.report_to(draft)
         draft.response_id = response.id if isinstance(response.id, str) else None

@@ -8,7 +8,7 @@ import msgspec
 
 from llmclient import codec
 from llmclient.core.http import Authorizer, Engine, clean_headers
-from llmclient.core.messages import ChatMessage
+from llmclient.core.messages import ChatMessage, Text
 from llmclient.core.policies import Limits
 from llmclient.core.secrets import Key
 from llmclient.core.settings import (
@@ -20,6 +20,7 @@ from llmclient.core.settings import (
     read_options,
     suggestion,
 )
+from llmclient.core.slips import IN_A_PROVIDER, explains
 from llmclient.errors import ConfigurationError, InvalidRequestError, ProviderError
 from llmclient.providers.decoder import Decoder
 from llmclient.providers.failures import read_error
@@ -29,9 +30,10 @@ from llmclient.translate.history import (
     check_opening,
     drop_stale_reasoning,
     fit_prefill,
+    note_unless_cached,
 )
 from llmclient.translate.models import model_quirks
-from llmclient.translate.quirks import DEFAULTS, LateSystem, Quirks
+from llmclient.translate.quirks import DEFAULTS, LateSystem, Quirks, layered
 from llmclient.translate.request import Request
 from llmclient.translate.settings import fit_output, fit_settings
 from llmclient.translate.system import place_system, put_before_preamble, split_preamble
@@ -71,6 +73,7 @@ class Provider:
     authorizer: Authorizer | None = None  # The operator's cloud credentials, for when there is no key.
     missing: str | None = None  # A setting that it cannot be called without, as in "has no region".
 
+    @explains(IN_A_PROVIDER)
     def __init__(
         self,
         model: str,
@@ -115,16 +118,18 @@ class Provider:
         self.is_vendors = self._given_vendor or (endpoint.trusted and bool(vendor.base_url))
         self.name = self.given_name or (vendor.name if self.is_vendors else endpoint.host)
         self.issuer = codec.digest(self.format, endpoint.base_url, self.model)
-        self.quirks: Quirks = {
-            **DEFAULTS,
-            "may_cut_prompt": not (endpoint.at_home and vendor.hosted),  # Hosted vendors refuse it.
-            **self.format_quirks,
-            **vendor.quirks,
-            **(vendor.home_quirks if endpoint.at_home else {}),
-            **HOST_QUIRKS.get(endpoint.host, {}),
-            **model_quirks(self.format, self.model, vendor.name, endpoint.at_home),
-            **self._own_quirks,
-        }
+        known = layered(
+            DEFAULTS,
+            {"may_cut_prompt": not (endpoint.at_home and vendor.hosted)},  # Hosted vendors refuse it.
+            self.format_quirks,
+            vendor.quirks,
+            vendor.home_quirks if endpoint.at_home else {},
+            HOST_QUIRKS.get(endpoint.host, {}) if self.format == "openai-chat" else {},
+            model_quirks(self.format, self.model, vendor.name, endpoint.at_home),
+        )
+        if "reasoning" in self._own_quirks:
+            known["lacks_levels"] = ()
+        self.quirks: Quirks = {**known, **self._own_quirks}
 
     def find_endpoint(self) -> Endpoint:
         return locate(self.vendor, self._given_url, self.own_suffix)
@@ -199,12 +204,20 @@ class Provider:
         if quirks["omits"]:
             body = _without_refused(request, body)
         for name, value in request.settings.items():
-            outer, _, inner = quirks["fields"][name].partition(".")
-            body[outer] = {**body.get(outer, {}), inner: value} if inner else value
+            _put(body, quirks["fields"][name], value)
         return body
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model!r}, name={self.name!r}, base_url={self.base_url!r})"
+
+
+def _put(body: dict[str, Any], path: str, value: Any) -> None:
+    """The dicts on the way are copied, since they may belong to the quirks."""
+    outer, _, inner = path.partition(".")
+    if inner:
+        _put(nested := dict(body.get(outer, {})), inner, value)
+        value = nested
+    body[outer] = value
 
 
 def _without_refused(request: Request, fields: dict[str, Any]) -> dict[str, Any]:
@@ -260,7 +273,9 @@ def translate(
     if leading:
         leading = adapt_history(request, leading)
     request.messages = adapt_history(request, rest)
-    place_system(request, leading, settings.get("system"))
+    place_system(request, leading, system := settings.get("system"))
+    if type(system) is Text and system.cache and not leading:
+        note_unless_cached(request)
     if (identity := settings.get("identity")) and not identity.isspace():
         put_before_preamble(request, identity)
     if request.messages[0].role == "assistant":

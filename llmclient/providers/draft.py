@@ -23,10 +23,11 @@ from llmclient.core.messages import (
     message_bytes,
     rename_arguments,
 )
-from llmclient.core.response import FinishReason, Usage
+from llmclient.core.response import FinishReason, TokenLogprob, Usage
 from llmclient.errors import BAD_ANSWER, InvalidResponseError
 from llmclient.providers.failures import read_finish
 from llmclient.providers.filters import Echo, Opening, Partials, Stops, Thoughts, whole_characters
+from llmclient.providers.logprobs import covering
 from llmclient.providers.report import ReplyReport, check_prompt_was_read
 from llmclient.translate.history import prefix_of
 from llmclient.translate.request import Request
@@ -54,6 +55,7 @@ class Draft(ReplyReport):
     fingerprint: str | None = None  # Of the server's build.
     finish_reason: FinishReason | None  # Once set, the answer is whole.
     raw_finish_reason: str | None = None
+    logprobs: list[TokenLogprob] | None = None  # A list if they were asked for.
     refused = False
     owes_answer = False  # Text was read as reasoning, so with nothing after it there is no answer.
     has_effects = False  # A gateway has run tools of its own.
@@ -74,6 +76,8 @@ class Draft(ReplyReport):
         self._opening = _opening_for(request)
         self._stops = Stops(request.local_stops) if request.local_stops else None
         self._partials = Partials(request.wrapped) if request.output and request.live else None
+        if "logprobs" in request.settings:
+            self.logprobs = []
 
     def text(self, piece: str) -> None:
         """Add to the answer."""
@@ -202,6 +206,9 @@ class Draft(ReplyReport):
             self.events.append(partial)
         if self._stops is not None and self._stops.hit:
             reason = "stop"
+            self.logprobs = self.logprobs and covering(self.logprobs, self.message().text)
+        elif self.logprobs == [] and Text in self._latest:
+            self._request.note("logprobs_missing", "logprobs were asked for, and the reply has none")
         if self.refused:
             reason = "content_filter"
         elif reason in ("stop", "tool_calls"):

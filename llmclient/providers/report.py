@@ -8,6 +8,9 @@ from llmclient.core.events import Event
 from llmclient.core.response import NO_USAGE, Usage
 from llmclient.errors import ContextLengthError
 
+_TIERS = {"standard": "default", "on_demand": "default", "performance": "priority"}
+_NO_TIER = ("", "auto", "unspecified", "traffic_type_unspecified")  # A stream's first event repeats "auto".
+
 
 class ReplyReport:
     """A decoder fills this in, and the chain reads it."""
@@ -15,6 +18,7 @@ class ReplyReport:
     request_id: str | None = None
     cost: Decimal | None = None  # In dollars, if the reply says what was billed.
     hour_write_tokens = 0  # Those of the cache writes that are kept for an hour, at a higher price.
+    service_tier: str | None = None
     is_final = False  # The provider has had its last word, so `usage` is all that the attempt used.
 
     def __init__(self) -> None:
@@ -23,6 +27,11 @@ class ReplyReport:
         self.events: list[Event] = []  # Those that the chain has not yet taken.
         self.progressed = False  # Something other than a keep-alive has come since the chain last looked.
         self.has_content = False  # Some event is content, and so commits a stream to this provider.
+
+    def served_at(self, tier: object) -> None:
+        """Note the service tier that the reply names, under the name that a call would ask for."""
+        if isinstance(tier, str) and (name := tier.lower().removeprefix("on_demand_")) not in _NO_TIER:
+            self.service_tier = _TIERS.get(name, name)
 
     def received_bytes(self) -> int:
         """The size of the answer so far, by which an attempt that ends early is charged."""

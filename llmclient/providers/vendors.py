@@ -3,13 +3,22 @@
 import ipaddress
 import os
 import re
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import quote, urlsplit
 
 import msgspec
 
+from llmclient.core.settings import WIRE_SETTINGS, ServiceTier
 from llmclient.errors import ConfigurationError
-from llmclient.translate.quirks import LEVELS, Quirks
+from llmclient.translate.quirks import (
+    ALL_LEVELS,
+    LEVELS,
+    LOGPROBS,
+    PENALTIES,
+    RARE_LEVELS,
+    Quirks,
+    same_names,
+)
 
 
 class Vendor(msgspec.Struct, frozen=True):
@@ -40,10 +49,14 @@ def _chat(name: str, base_url: str, quirks: Quirks | None = None, **more: Any) -
     return Vendor(name, "openai-chat", base_url, (key,), url, quirks=quirks or {}, **more)
 
 
-CHAT_FIELDS = {
-    name: name for name in ("max_tokens", "temperature", "top_p", "stop", "seed", "parallel_tool_calls")
+CHAT_FIELDS = same_names(*WIRE_SETTINGS, "parallel_tool_calls")
+_OPENAI_HOME: Quirks = {
+    "late_system": "native",
+    "alternate": False,
+    "schema": "native",
+    "refuses": ("top_k",),
+    "openai_items": True,
 }
-_OPENAI_HOME: Quirks = {"late_system": "native", "alternate": False, "schema": "native"}
 _NOT_STORED = {"store": False}  # Left out, the vendor may keep the conversation in its logs.
 # These only constrain tokens, so the model learns the schema from the prompt.
 _SELF_HOSTED: Quirks = {
@@ -63,6 +76,8 @@ _TEMPLATE_THINKING: Quirks = {
     }
 }
 _IMAGES_ONLY: Quirks = {"media": "image/.+"}
+_THREE_LEVELS: Quirks = {"lacks_levels": RARE_LEVELS}
+USUAL_TIERS = same_names("auto", "default", "flex", "priority")
 
 OPENAI = Vendor(
     "openai",
@@ -70,6 +85,7 @@ OPENAI = Vendor(
     "https://api.openai.com/v1",
     ("OPENAI_API_KEY",),
     "OPENAI_BASE_URL",
+    quirks={"service_tiers": same_names(*get_args(ServiceTier))},
     home_quirks=_OPENAI_HOME,
     other_hosts=r"[a-z]{2}\.api\.openai\.com",
     format_elsewhere="openai-chat",
@@ -82,6 +98,7 @@ OPENAI_CHAT = msgspec.structs.replace(
         **_OPENAI_HOME,
         "fields": {**CHAT_FIELDS, "max_tokens": "max_completion_tokens"},
         "body": _NOT_STORED,
+        "lacks_levels": ("max",),
     },
 )
 
@@ -92,6 +109,8 @@ _ROWS = (
         "https://api.anthropic.com",
         ("ANTHROPIC_API_KEY",),
         "ANTHROPIC_BASE_URL",
+        # With "auto" it uses priority capacity, if the account has any.
+        quirks={"service_tiers": {"auto": "auto", "priority": "auto", "default": "standard_only"}},
         token_variable="ANTHROPIC_AUTH_TOKEN",
     ),
     OPENAI,
@@ -101,6 +120,7 @@ _ROWS = (
         "https://generativelanguage.googleapis.com",
         ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         "GOOGLE_GEMINI_BASE_URL",
+        quirks={"refuses": PENALTIES},
         home_quirks={"body": _NOT_STORED},
         price_list="google",
     ),
@@ -115,7 +135,7 @@ _ROWS = (
     ),
     _chat("vllm", "http://127.0.0.1:8000/v1", {**_SELF_HOSTED, **_TEMPLATE_THINKING}, hosted=False),
     _chat("llamacpp", "http://127.0.0.1:8080/v1", {**_SELF_HOSTED, **_TEMPLATE_THINKING}, hosted=False),
-    _chat("lmstudio", "http://127.0.0.1:1234/v1", _SELF_HOSTED, hosted=False),
+    _chat("lmstudio", "http://127.0.0.1:1234/v1", {**_SELF_HOSTED, **_THREE_LEVELS}, hosted=False),
     _chat(
         "openrouter",
         "https://openrouter.ai/api/v1",
@@ -124,23 +144,38 @@ _ROWS = (
             "body": {"plugins": [{"id": "context-compression", "enabled": False}]},
             "reasoning": {
                 "off": {"reasoning": {"effort": "none"}},
-                **{level: {"reasoning": {"effort": level}} for level in LEVELS},
+                **{level: {"reasoning": {"effort": level}} for level in ALL_LEVELS},
             },
+            "service_tiers": USUAL_TIERS,
             "cache_marks": True,
             "reasoning_details": True,
             "media_urls": "image/.+|application/pdf",
             "assistant_media": "image/.+",
         },
     ),
-    _chat("groq", "https://api.groq.com/openai/v1", {**_IMAGES_ONLY, "schema_with_tools": False}),
+    _chat(
+        "groq",
+        "https://api.groq.com/openai/v1",
+        {
+            **_IMAGES_ONLY,
+            **_THREE_LEVELS,
+            "schema_with_tools": False,
+            "refuses": ("top_k", *PENALTIES, *LOGPROBS),
+            "service_tiers": {**USUAL_TIERS, "default": "on_demand", "priority": "performance"},
+        },
+    ),
     _chat(
         "deepseek",
         "https://api.deepseek.com",
         {
             "reasoning": {
                 "off": {"thinking": {"type": "disabled"}},
-                **{level: {"thinking": {"type": "enabled"}, "reasoning_effort": level} for level in LEVELS},
+                **{
+                    level: {"thinking": {"type": "enabled"}, "reasoning_effort": level}
+                    for level in (*LEVELS, "max")
+                },
             },
+            "refuses": ("top_k",),
             "reasons": "by_default",
             "reasoning_field": "reasoning_content",
             "tool_choice": "unforced_while_reasoning",
@@ -155,6 +190,8 @@ _ROWS = (
         "https://api.mistral.ai/v1",
         {
             "fields": {**CHAT_FIELDS, "seed": "random_seed"},
+            "refuses": ("top_k", *LOGPROBS),
+            **_THREE_LEVELS,
             "stream_body": {},  # It always reports usage, and refuses fields that it does not know.
             "call_id": "[a-zA-Z0-9]{9}",
             "max_temperature": 1.5,
@@ -165,13 +202,24 @@ _ROWS = (
             "media": "image/.+|audio/(wav|mpeg)",
         },
     ),
-    _chat("xai", "https://api.x.ai/v1", {"media": "image/(jpeg|png|webp)"}, price_list="x-ai"),
+    _chat(
+        "xai",
+        "https://api.x.ai/v1",
+        {
+            "media": "image/(jpeg|png|webp)",
+            "refuses": ("top_k",),
+            "lacks_levels": ("minimal", "max"),
+            "service_tiers": same_names("default", "priority"),
+        },
+        price_list="x-ai",
+    ),
     _chat(
         "together",
         "https://api.together.xyz/v1",
         {
             **_IMAGES_ONLY,
             "fields": {name: field for name, field in CHAT_FIELDS.items() if name != "parallel_tool_calls"},
+            "refuses": LOGPROBS,  # Its field of that name is a count, and its result has another shape.
             "reasoning": {
                 "off": {"reasoning": {"enabled": False}},  # It has no effort "none".
                 **{level: {"reasoning": {"enabled": True}, "reasoning_effort": level} for level in LEVELS},
@@ -179,8 +227,27 @@ _ROWS = (
         },
         other_hosts=r"api(-inference)?\.together\.ai",
     ),
-    _chat("fireworks", "https://api.fireworks.ai/inference/v1", {**_IMAGES_ONLY, "names": False}),
-    _chat("cerebras", "https://api.cerebras.ai/v1", {**_IMAGES_ONLY, "schema_with_tools": False}),
+    _chat(
+        "fireworks",
+        "https://api.fireworks.ai/inference/v1",
+        {
+            **_IMAGES_ONLY,
+            "names": False,
+            "lacks_levels": ("minimal",),
+            "service_tiers": same_names("default", "priority"),
+        },
+    ),
+    _chat(
+        "cerebras",
+        "https://api.cerebras.ai/v1",
+        {
+            **_IMAGES_ONLY,
+            **_THREE_LEVELS,
+            "schema_with_tools": False,
+            "refuses": ("top_k",),
+            "service_tiers": USUAL_TIERS,
+        },
+    ),
     Vendor(  # Its Agent API, which is shaped like Responses and refuses fields that it does not know.
         "perplexity",
         "openai-responses",
@@ -224,8 +291,10 @@ VENDORS |= {
     "google": VENDORS["gemini"],
     "llama.cpp": VENDORS["llamacpp"],
 }
-# For a vendor's copy of another's format, which is reached with that format's adapter and a `base_url`.
-HOST_QUIRKS: dict[str, Quirks] = {"generativelanguage.googleapis.com": {"signs_calls": True}}
+# For a vendor's copy of the Chat format, which is reached with `OpenAIChat` and a `base_url`.
+HOST_QUIRKS: dict[str, Quirks] = {
+    "generativelanguage.googleapis.com": {"signs_calls": True, "refuses": ("top_k", *PENALTIES, *LOGPROBS)}
+}
 
 
 _HOST = re.compile(r"\[[0-9a-f:.]+\]|([a-z0-9_-]++\.?)+")

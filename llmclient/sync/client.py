@@ -16,6 +16,7 @@ from llmclient.client import LlmClient
 from llmclient.core.policies import Timeouts
 from llmclient.core.prompt import Prompt
 from llmclient.core.response import Check, Embeddings, ModelInfo, Preview, Response
+from llmclient.core.slips import REQUIRED
 from llmclient.state.memory import MemoryState
 from llmclient.sync.iterators import SyncBulk, SyncStream
 from llmclient.sync.portal import Portal
@@ -79,7 +80,9 @@ class SyncLlmClient:
     def generate(self, prompt: Prompt, *, output: type[T], **options: Unpack[Options]) -> Response[T]: ...
     @overload
     def generate(self, prompt: Prompt, *, output: object, **options: Unpack[Options]) -> Response[Any]: ...
-    def generate(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Response[Any]:
+    def generate(
+        self, prompt: Prompt = REQUIRED, *, output: object = None, **options: Unpack[Options]
+    ) -> Response[Any]:
         """Get a whole answer, or raise an `LlmError`."""
         return self._run(lambda client: client.generate(prompt, output=output, **options))
 
@@ -96,7 +99,7 @@ class SyncLlmClient:
         self, prompt: Prompt, *, output: object, **options: Unpack[Options]
     ) -> SyncStream[Any]: ...
     def generate_stream(
-        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
+        self, prompt: Prompt = REQUIRED, *, output: object = None, **options: Unpack[Options]
     ) -> SyncStream[Any]:
         """Get an answer as events. Nothing is sent until the stream is entered or iterated."""
         client, portal = self._open()
@@ -149,13 +152,18 @@ class SyncLlmClient:
         return SyncBulk(start, prompts, concurrency, portal, self)
 
     def embed(
-        self, texts: str | Iterable[str], dimensions: int | None = None, **options: Unpack[EmbedOptions]
+        self,
+        texts: str | Iterable[str] = REQUIRED,
+        dimensions: int | None = None,
+        **options: Unpack[EmbedOptions],
     ) -> Embeddings:
         """Get a vector for each text, all from one model."""
         read = list(texts) if isinstance(texts, Iterator) else texts  # In this thread, where it may belong.
         return self._run(lambda client: client.embed(read, dimensions, **options))
 
-    def count_tokens(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> int:
+    def count_tokens(
+        self, prompt: Prompt = REQUIRED, *, output: object = None, **options: Unpack[Options]
+    ) -> int:
         """Ask the first provider that can tell how many input tokens a prompt takes."""
         return self._run(lambda client: client.count_tokens(prompt, output=output, **options))
 
@@ -172,7 +180,12 @@ class SyncLlmClient:
         return self._run(lambda client: client.spend(tenant))
 
     def preview(
-        self, prompt: Prompt, *, output: object = None, stream: bool = False, **options: Unpack[Options]
+        self,
+        prompt: Prompt = REQUIRED,
+        *,
+        output: object = None,
+        stream: bool = False,
+        **options: Unpack[Options],
     ) -> list[Preview]:
         """What each provider would be sent, with no I/O and with secrets masked."""
         return self._local().client.preview(prompt, output=output, stream=stream, **options)

@@ -5,13 +5,16 @@ import copy
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
 
 from llmclient import catalog
-from llmclient.errors import ConfigurationError
+from llmclient.core.settings import suggestion
+from llmclient.errors import ConfigurationError, InvalidRequestError
 from llmclient.providers.base import Provider
 from llmclient.targets.pool import Pool, Providers, Share, Turns
 from llmclient.targets.target import Setup, Target
@@ -53,6 +56,100 @@ class ProviderChain:
         if len(self._groups) == len(self.targets):
             return self.targets
         return [target for group in self._groups for target in sorted(group, key=_load)]
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(target.name for target in self.targets))
+
+    def only(self, names: Sequence[str]) -> "ProviderChain":
+        """The members with these names, in that order. Neighbours from one pool stay a pool."""
+        self._check_names("providers", names)
+        places = [
+            (at, t)
+            for name in dict.fromkeys(names)
+            for at, group in enumerate(self._groups)
+            for t in group
+            if t.name == name
+        ]
+        chain = self._of([[target for _, target in run] for _, run in groupby(places, itemgetter(0))])
+        chain.keyed = self.keyed - set(self.names)  # Settings for a member that sits out are no mistake.
+        return chain
+
+    def with_models(self, models: Mapping[str, str]) -> "ProviderChain":
+        """The same chain, in which the members with these names ask for other models."""
+        self._check_names("model", models)
+        groups: list[list[Target]] = []
+        seen = set()
+        for group in self._groups:
+            groups.append([])
+            for target in group:
+                model = models.get(target.name, target.provider.model)
+                if model != target.provider.model:
+                    target = target.asking(_for_model(target, model))
+                # Members that differed only in their model would now send the same request twice.
+                if target.name not in models or (target.name, target.scope.credential) not in seen:
+                    groups[-1].append(target)
+                seen.add((target.name, target.scope.credential))
+        return self._of([group for group in groups if group])
+
+    def only_name(self) -> str:
+        """The name of the one provider, or of a pool's members that differ only in their keys."""
+        if len({(target.name, target.provider.model) for target in self.targets}) > 1:
+            raise InvalidRequestError(
+                f"model must say which of the chain's providers it is for ({', '.join(self.names)}): "
+                f"pass model={{{self.names[0]!r}: ...}}, or choose one with providers=[...]"
+            )
+        return self.targets[0].name
+
+    def _check_names(self, option: str, names: Iterable[str]) -> None:
+        known = self.names
+        for name in names:
+            if name not in known:
+                raise InvalidRequestError(
+                    f"{option} names {name!r:.80}, which is not in the chain{suggestion(name, known)}"
+                )
+
+    def _of(self, groups: list[list[Target]]) -> "ProviderChain":
+        chain = copy.copy(self)
+        chain._groups, chain.targets = groups, [target for group in groups for target in group]
+        return chain
+
+
+def _for_model(target: Target, model: str) -> Provider:
+    own = target.provider
+    catalog.check_model(own, model)
+    # On Vertex the model decides the format.
+    return (
+        _moved(f"vertex:{model}", target.name, own) if own.vendor.name == "vertex" else own.for_model(model)
+    )
+
+
+def _narrowed(
+    chain: ProviderChain, names: tuple[str, ...], model: str | tuple[tuple[str, str], ...]
+) -> ProviderChain:
+    chosen = chain.only(names) if names else chain
+    if isinstance(model, str):
+        return chosen.with_models({chosen.only_name(): model})
+    # A model for a member that sits this call out is no mistake, so one dict can serve every call.
+    absent = set(chain.names) - set(chosen.names)
+    return chosen.with_models({name: id for name, id in model if name not in absent}) if model else chosen
+
+
+def _member_names(providers: object, chain: ProviderChain) -> tuple[str, ...]:
+    """The names in a `providers` option, if it holds nothing else."""
+    items = [providers] if isinstance(providers, str) else providers
+    if isinstance(items, list | tuple) and all(
+        isinstance(item, str) and _is_name(item, chain) for item in items
+    ):
+        return tuple(items)
+    return ()
+
+
+def _is_name(text: str, chain: ProviderChain) -> bool:
+    """A name may have a colon or a slash too, as one made of a host and a port does."""
+    if ":" not in text and "/" not in text:
+        return True
+    return text in chain.names and not catalog.is_vendor(text.partition(":")[0])
 
 
 def _load(target: Target) -> tuple[float, float]:
@@ -165,6 +262,7 @@ class ChainSelector:
         self._for_tenant = functools.lru_cache(maxsize=1024)(
             lambda owner, chain: ProviderChain(chain, replace(setup, defaults=tenant_defaults, owner=owner))
         )
+        self._narrowed = functools.lru_cache(maxsize=1024)(_narrowed)
         # Checked now but kept only from the first call, so that URL variables are read when keys are.
         ProviderChain(self._providers, setup)
         self._own: ProviderChain | None = None
@@ -190,10 +288,28 @@ class ChainSelector:
         return bool(self._overrides)
 
     def choose(self, options: Mapping[str, Any]) -> ProviderChain:
+        """The chain for a call. Raises `InvalidRequestError` if its options name no member of it."""
         if self._overrides and (latest := self._overrides[-1:]):
-            return latest[0]
-        if "providers" in options:
-            return self._in_place_of_own(options["providers"])
+            return self._overridden(latest[0], options)
+        chain = self._usual(options)
+        if "providers" not in options and "model" not in options:
+            return chain
+        model = options.get("model", {})
+        model = model if isinstance(model, str) else tuple(model.items())
+        names = _member_names(options.get("providers"), chain)
+        if names or "providers" not in options:
+            return self._narrowed(chain, names, model)
+        # A name must never lead from a tenant's own chain to the operator's member of that name.
+        return _narrowed(self._in_place_of_own(options["providers"], not chain.untrusted), (), model)
+
+    def _overridden(self, chain: ProviderChain, options: Mapping[str, Any]) -> ProviderChain:
+        """A test's chain answers whatever the call names, and honours the names that it has."""
+        known, model = chain.names, options.get("model", {})
+        names = tuple(name for name in _member_names(options.get("providers"), chain) if name in known)
+        models = dict.fromkeys(known, model) if isinstance(model, str) else model
+        return self._narrowed(chain, names, tuple(pair for pair in models.items() if pair[0] in known))
+
+    def _usual(self, options: Mapping[str, Any]) -> ProviderChain:
         tenant = options.get("tenant") or self._setup.defaults.get("tenant")
         if tenant is None or tenant.providers is None:
             return self._own or self.own()
@@ -202,10 +318,19 @@ class ChainSelector:
         except TypeError:  # Something in it cannot be hashed, and so is no provider.
             return self._for_tenant.__wrapped__(tenant.id, tenant.providers)
 
-    def _in_place_of_own(self, providers: Providers) -> ProviderChain:
+    def _in_place_of_own(self, providers: Providers, takes_names: bool = False) -> ProviderChain:
         """Only for chains that the operator gives. A tenant's must get none of the operator's setup."""
 
         def make(spec: str) -> str | Provider:
+            if takes_names and _is_name(spec, self.own()):
+                target, *twins = self.own().only([spec]).targets
+                if twins:
+                    raise InvalidRequestError(
+                        f"{spec!r} names several providers: give each a name of its own"
+                    )
+                member = copy.copy(target.provider)
+                member.name = member.given_name = target.name
+                return member
             chain = [(target.name, target.provider) for target in self.own().targets]
             return inherit(spec, chain, self._setup.defaults.get("headers", {})) or spec
 

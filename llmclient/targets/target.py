@@ -79,6 +79,7 @@ class Target:
     def __init__(self, provider: Provider, name: str, setup: Setup, twin: int) -> None:
         """`twin` counts the earlier providers in the chain with the same name and model."""
         self.provider = provider
+        self._setup, self._twin = setup, twin
         self.name = name
         self.quirks = provider.quirks  # Replaced when a refusal teaches us more.
         self.deadlines = setup.deadlines.under(provider.defaults.get("timeout"))
@@ -103,6 +104,16 @@ class Target:
         self.price_source = self._price_source(setup.prices)
         # A key that is given as text cannot change, so it is checked only once.
         self.fixed_key: Credential | None = None
+
+    def asking(self, provider: Provider) -> "Target":
+        """This place in the chain, for its adapter with another model.
+
+        The two count against the same limits. Their health is apart, so a wrong model id rests no other.
+        """
+        other = Target(provider, self.name, self._setup, self._twin)
+        other.scope = msgspec.structs.replace(other.scope, meters=self.scope.meters, line=self.scope.line)
+        other.in_flight, other.share = self.in_flight, self.share
+        return other
 
     def key(self) -> Credential | None:
         """The operator's key."""

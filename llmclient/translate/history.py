@@ -30,7 +30,7 @@ from llmclient.core.messages import (
     longest_mark,
     sniff,
 )
-from llmclient.core.openai_shape import ANTHROPIC, GOOGLE, OPENROUTER
+from llmclient.core.openai_shape import ANTHROPIC, GOOGLE, MAKERS, OPENAI, OPENROUTER
 from llmclient.core.prompt import tagged
 from llmclient.errors import InvalidRequestError, UnsupportedError
 from llmclient.translate.request import Request
@@ -78,7 +78,9 @@ def _without_blanks(request: Request, message: ChatMessage) -> ChatMessage | Non
         parts = _drop_blank_text(request, message)
         # Reasoning with no answer after it is refused.
         if any(
-            not isinstance(p, Reasoning) or (_is_provider_block(p) and _is_own(request, p)) for p in parts
+            not isinstance(p, Reasoning)
+            or (_is_provider_block(p) and _is_own(request, _adopt_signature(request, p)))
+            for p in parts
         ):
             return ChatMessage(message.role, parts, message.name)
     request.note("empty_dropped", f"an empty {message.role} turn was left out")
@@ -186,7 +188,7 @@ def placeholder_signature(request: Request) -> str:
 
 def _adopt_signature(request: Request, part: _Signed) -> _Signed:
     """A signature from a dict goes to any model of its maker, as this format spells it."""
-    if (replay := part.replay) is None or replay.issuer not in (GOOGLE, ANTHROPIC, OPENROUTER):
+    if (replay := part.replay) is None or replay.issuer not in MAKERS:
         return part
     data, wire, model = replay.data, request.format, request.model.lower()
     is_chat = wire == "openai-chat"
@@ -194,12 +196,16 @@ def _adopt_signature(request: Request, part: _Signed) -> _Signed:
         if is_chat:
             data = {"extra_content": {"google": {"thought_signature": data["thoughtSignature"]}}}
     elif replay.issuer == ANTHROPIC and "claude" in model and wire in ("anthropic", "bedrock", "openai-chat"):
-        if is_chat and request.quirks["reasoning_details"]:
+        is_tools_block = data.get("type") not in (None, "redacted_thinking")
+        if (is_chat and request.quirks["reasoning_details"]) or (is_tools_block and wire != "anthropic"):
             return part
         if is_chat:
             data = {"thinking_block": data}
         elif wire == "bedrock" and "data" in data:
             data = {"reasoningContent": {"redactedContent": data["data"]}}
+    elif replay.issuer == OPENAI:
+        if wire != "openai-responses" or not request.quirks["openai_items"]:
+            return part
     elif not (replay.issuer == OPENROUTER and is_chat and request.quirks["reasoning_details"]):
         return part
     return replace(part, replay=Replay(request.issuer, data))

@@ -4,7 +4,16 @@ import functools
 import re
 from typing import Any, NamedTuple, Unpack
 
-from llmclient.translate.quirks import LEVELS, WEB_IMAGES, Quirks
+from llmclient.translate.quirks import (
+    ALL_LEVELS,
+    LEVELS,
+    LOGPROBS,
+    PENALTIES,
+    RARE_LEVELS,
+    WEB_IMAGES,
+    Quirks,
+    layered,
+)
 
 
 class Rule(NamedTuple):
@@ -14,7 +23,7 @@ class Rule(NamedTuple):
     vendors: tuple[str, ...] = ()
 
 
-_SAMPLING = ("temperature", "top_p")
+_SAMPLING = ("temperature", "top_p", "top_k")
 _CLAUDE = ("anthropic", "bedrock")
 _OPENAI = ("openai-chat", "openai-responses")
 _END = r"(?![-.]\d\b)\b"  # No minor version follows.
@@ -24,7 +33,7 @@ _BUDGETS = {"low": 1024, "medium": 4096, "high": 16384}
 # Without `display`, newer models send empty thinking, and a stream has nothing to show meanwhile.
 ADAPTIVE: dict[str, Any] = {
     level: {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": level}}
-    for level in LEVELS
+    for level in (*LEVELS, "xhigh", "max")
 }
 _BUDGETED: dict[str, Any] = {
     level: {"thinking": {"type": "enabled", "budget_tokens": tokens}} for level, tokens in _BUDGETS.items()
@@ -39,6 +48,13 @@ _GEMINI_BUDGETS = {
     level: gemini_thinking(thinkingBudget=tokens, includeThoughts=True) for level, tokens in _BUDGETS.items()
 }
 
+CONVERSE_FIELDS = {
+    "max_tokens": "inferenceConfig.maxTokens",
+    "temperature": "inferenceConfig.temperature",
+    "top_p": "inferenceConfig.topP",
+    "stop": "inferenceConfig.stopSequences",
+    "service_tier": "serviceTier.type",
+}
 _DOCUMENTS = r"application/(pdf|msword|vnd\..+)|text/.+"
 
 
@@ -67,7 +83,7 @@ _VENDOR_RULES = (
     _at("deepseek", r"flash|vision", media=WEB_IMAGES, media_urls=WEB_IMAGES),
     _at("mistral", r"mistral-(small|medium)|magistral", reasoning=_efforts("off high")),
     _at("mistral", r"zai-glm", reasoning=_efforts("low high")),
-    _at("xai", r"grok-(?!4\.20.*non-reasoning)", refuses=("stop",)),
+    _at("xai", r"grok-(?!4\.20.*non-reasoning)", refuses=("stop", *PENALTIES)),
     _at("xai", r"grok-3-mini", reasoning=_efforts("off low high")),
     _at("xai", r"grok-(4\.20|build|code-fast)", reasoning={}),
     # The Sonar models' old names. A model on its own does not search.
@@ -79,6 +95,7 @@ _VENDOR_RULES = (
     _at("perplexity", r"^sonar-(reasoning-)?pro$", body={"store": False, "preset": "low"}),
     _at("perplexity", r"^sonar-deep-research$", body={"store": False, "preset": "medium"}),
     _at("perplexity", r"^anthropic/", default_tokens=16_384, default_reasoning_tokens=32_000),
+    Rule(r"\bgpt-\d", {"lacks_levels": ("max",)}, ("openai-chat",), ("openai", "azure")),
     _at("perplexity", r"", schema="prompt"),
     _at("ollama", r"(^|/)qwen3:(4b|30b|235b)(?!.*instruct)|thinking|deepseek-r1|qwq", reasons="always"),
 )
@@ -102,7 +119,23 @@ _CONVERSE_RULES = (
         refuses=(*_SAMPLING, "stop"),
         reasoning={name: {"reasoning": {"effort": effort}} for name, effort in _EFFORTS.items()},
     ),
-    _converse(r"openai\.gpt-\d", media=WEB_IMAGES),
+    _converse(
+        r"openai\.gpt-\d",
+        media=WEB_IMAGES,
+        reasoning={
+            "off": {"reasoning": {"effort": "none"}},
+            **{e: {"reasoning": {"effort": e}} for e in ALL_LEVELS},
+        },
+    ),
+    _converse(
+        r"claude-",
+        fields={**CONVERSE_FIELDS, "top_k": "additionalModelRequestFields.top_k"},
+        service_tiers={"default": "default"},
+    ),
+    _converse(
+        r"amazon\.nova",
+        fields={**CONVERSE_FIELDS, "top_k": "additionalModelRequestFields.inferenceConfig.topK"},
+    ),
     _converse(
         r"gpt-oss", reasoning={level: {"reasoning_effort": level} for level in LEVELS}, tool_refs=False
     ),
@@ -180,7 +213,18 @@ RULES = (
     Rule(r"claude-((opus|sonnet)-5[-.][5-9]|(fable|mythos)-5[-.][1-9])\b", {"tool_choice": "unforced"}),
     Rule(r"\bgpt-[4-9]|(^|[/.])o[134]\b", {"schema": "native"}, _OPENAI),
     Rule(r"\bgpt-[34]", {"reasoning": {"off": {}}}, _OPENAI),
-    Rule(r"\bgpt-[5-9]|(^|[/.])o[134]\b", {"refuses_while_reasoning": _SAMPLING}),
+    Rule(r"\bgpt-[5-9]|(^|[/.])o[134]\b", {"refuses_while_reasoning": (*_SAMPLING, *PENALTIES, *LOGPROBS)}),
+    Rule(r"\bgpt-\d|(^|[/.])o[134]\b", {"refuses": ("top_k",), "openai_items": True}),
+    Rule(r"claude-", {"refuses": (*PENALTIES, *LOGPROBS), "lacks_levels": ("minimal",)}),
+    Rule(r"claude-[a-z]+-4[-.][0-6]\b", {"lacks_levels": ("xhigh",)}),
+    Rule(r"gpt-oss|(^|[/.])o[134]\b", {"lacks_levels": RARE_LEVELS}),
+    Rule(r"\bgpt-(5\.\d|[6-9]|5-(codex|pro))", {"lacks_levels": ("minimal",)}),
+    Rule(r"\bgpt-5(\.1(?!\d|-codex-max)|(?![.\d]))", {"lacks_levels": ("xhigh",)}),
+    Rule(r"\bgpt-5(\.[1-5])?(?![.\d])", {"lacks_levels": ("max",)}),
+    Rule(r"gemini-([3-9]|helium|.*latest)", {"refuses": PENALTIES}),
+    Rule(r"gemini-(3(\.1)?-pro|3\.[7-9]|[4-9]|helium)", {"lacks_levels": ("minimal",)}),
+    Rule(r"gemini-(?!4-hydrogen|4-neon|helium)", {"lacks_levels": ("xhigh",)}),
+    Rule(r"gemini-", {"lacks_levels": ("max",)}),
     Rule(r"\bgpt-(5\.[5-9]|[6-9])", {"reasons": "by_default"}),
     Rule(r"\bgpt-(5(?![.\d])|6-astra|6\.1-sol|6\.[2-9])|(^|[/.])o[134]\b", {"reasons": "always"}),
     Rule(r"\bgpt-(6\.3-astra|6-luna)", {"refuses": ("stop",)}),
@@ -206,9 +250,9 @@ OPENAI_CHAT_RULES = (Rule(r"^gpt-(5\.[46]|[6-9])", {"tools": "unless_reasoning"}
 
 @functools.lru_cache(maxsize=512)
 def model_quirks(wire_format: str, model: str, vendor: str, at_home: bool) -> Quirks:
-    found: Quirks = {}
+    found: list[Quirks] = []
     for rule in RULES + OPENAI_CHAT_RULES if at_home and vendor == "openai" else RULES:
         applies = wire_format in (rule.formats or [wire_format]) and vendor in (rule.vendors or [vendor])
         if applies and re.search(rule.pattern, model.lower()):
-            found.update(rule.quirks)
-    return found
+            found.append(rule.quirks)
+    return layered(*found)

@@ -1,10 +1,13 @@
 """What an endpoint or a model takes, as data.
 
 The wire format's quirks are overridden by the vendor's, those by the model's, and those by `quirks=`.
+But a setting or a level that either the vendor or the model refuses stays refused, unless `quirks=` says not.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, cast, get_args
+
+from llmclient.core.settings import Effort
 
 LateSystem: TypeAlias = Literal["user", "native", "hoist"]
 
@@ -31,6 +34,7 @@ class Quirks(TypedDict, total=False):
     fields: Mapping[str, str]  # Each setting's field on the wire; dots nest. One not listed is left out.
     refuses: Sequence[str]  # Settings to leave out.
     refuses_while_reasoning: Sequence[str]
+    service_tiers: Mapping[str, str]  # Its name for each tier that it has.
     one_sampler: bool  # `temperature` and `top_p` cannot both be set.
     max_temperature: float
     max_stops: int
@@ -47,12 +51,14 @@ class Quirks(TypedDict, total=False):
 
     # Reasoning
     reasoning: Mapping[str, Mapping[str, Any]]  # What each level adds to the body.
+    lacks_levels: Sequence[str]  # Those of these levels that it refuses.
     reasons: Literal["if_asked", "by_default", "always"]
     signs_calls: bool  # Chat format only: a tool call needs Google's signature, or its placeholder.
     replay: bool  # Send its own signatures back.
     binds_prefix: bool  # A signature holds only after the same system text, tools and turns.
     reasoning_field: str  # Chat format only: a field that every tool-calling turn must have.
     reasoning_details: bool  # Chat format only: it takes OpenRouter's `reasoning_details` from a dict.
+    openai_items: bool  # Responses format only: it takes OpenAI's encrypted reasoning from a dict.
     think_tag: str  # Text in this tag at the start of an answer is reasoning. With "", none is.
     starts_thinking: bool  # Its chat template opens that tag, so a reply may have only the closing one.
 
@@ -108,6 +114,7 @@ DEFAULTS: Quirks = {
     "fields": {name: name for name in ("max_tokens", "temperature", "top_p", "stop", "seed")},
     "refuses": (),
     "refuses_while_reasoning": (),
+    "service_tiers": {},
     "one_sampler": False,
     "max_temperature": 2,
     "max_stops": 1000,
@@ -122,12 +129,14 @@ DEFAULTS: Quirks = {
     "stream_body": {},
     "omits": (),
     "reasoning": {},
+    "lacks_levels": (),
     "reasons": "if_asked",
     "signs_calls": False,
     "replay": True,
     "binds_prefix": False,
     "reasoning_field": "",
     "reasoning_details": False,
+    "openai_items": False,
     "think_tag": "think",
     "starts_thinking": False,
     "tools": "no",
@@ -160,6 +169,27 @@ DEFAULTS: Quirks = {
     "runs_tools": False,
 }
 
-LEVELS = ("low", "medium", "high")
+LEVELS = ("low", "medium", "high")  # Those that nearly every model with levels has.
+ALL_LEVELS: tuple[str, ...] = get_args(Effort)[1:]  # From least to most, without "off".
+RARE_LEVELS = tuple(level for level in ALL_LEVELS if level not in LEVELS)
+PENALTIES = ("frequency_penalty", "presence_penalty")
+LOGPROBS = ("logprobs", "top_logprobs")
 WEB_IMAGES = r"image/(jpeg|png|gif|webp|\*)"
 CHAT_ONLY = ("embed", "count_tokens", "list_models")  # For `lacks`.
+
+
+def same_names(*names: str) -> dict[str, str]:
+    """For `fields` and `service_tiers`, where the provider's names are ours."""
+    return {name: name for name in names}
+
+
+def layered(*layers: Quirks) -> Quirks:
+    """Later layers win, but what one of them refuses stays refused."""
+    found: dict[str, Any] = {}
+    for layer in layers:
+        found.update(layer)
+    found["refuses"] = tuple(dict.fromkeys(name for layer in layers for name in layer.get("refuses", ())))
+    found["lacks_levels"] = tuple(
+        dict.fromkeys(name for layer in layers for name in layer.get("lacks_levels", ()))
+    )
+    return cast(Quirks, found)

@@ -6,13 +6,13 @@ from typing import Any
 
 from llmclient import codec
 from llmclient.errors import BadRequestError, ContextLengthError, ProviderError
-from llmclient.translate.quirks import DEFAULTS, LEVELS, Quirks
+from llmclient.translate.quirks import ALL_LEVELS, DEFAULTS, PENALTIES, Quirks
 from llmclient.translate.request import Request
 
 _REFUSED = re.compile(
     r"unsupported.(parameter|value)|(not|n't) support|deprecated|cannot both|may only be set|not permitted"
     r"|may not be enabled|unrecognized request argument|unknown parameter|type is unavailable"
-    r"|is unsupported|is not enabled|must be one of|only works in thinking mode"
+    r"|is unsupported|(is|are) not enabled|invalid service.tier|must be one of|only works in thinking mode"
     r"|cannot be disabled|extra.forbidden|is not allowed"
     r"|(unknown|unrecognized|unexpected) (field|name|key|propert)"
 )
@@ -124,8 +124,13 @@ def _for_settings(request: Request, text: str) -> Quirks | None:
     words = set(re.findall(r"[a-z]+", text.replace("_", "")))
     for name in sent:
         # A gateway may quote the field as another format spells it, such as `stopSequences`.
-        spellings = (name, quirks["fields"][name].rpartition(".")[2], f"{name}sequences")
+        spellings: tuple[str, ...] = (name, quirks["fields"][name].rpartition(".")[2], f"{name}sequences")
+        if name in PENALTIES and not words & {"frequencypenalty", "presencepenalty"}:
+            spellings += ("penalty",)  # Gemini does not say which.
         if name != "max_tokens" and words & {spelling.replace("_", "").lower() for spelling in spellings}:
+            if name == "service_tier":  # It may have the other tiers.
+                tiers = quirks["service_tiers"]
+                return {"service_tiers": {tier: own for tier, own in tiers.items() if own != sent[name]}}
             if request.is_reasoning and _REASONING.search(text):
                 return {"refuses_while_reasoning": (*quirks["refuses_while_reasoning"], name)}
             return {"refuses": (*quirks["refuses"], name)}
@@ -176,7 +181,7 @@ def _for_level(request: Request, text: str) -> Quirks | None:
     elif request.effort == "off":
         refused = ["off"]
     else:  # It is the field that is refused, whatever its value.
-        refused = list(LEVELS)
+        refused = list(ALL_LEVELS)
     return {"reasoning": {level: body for level, body in levels.items() if level not in refused}}
 
 

@@ -12,13 +12,13 @@ from llmclient.core.settings import WIRE_SETTINGS
 from llmclient.core.tools import Tool
 from llmclient.errors import InvalidRequestError
 from llmclient.translate.history import note_unless_cached, unsupported
-from llmclient.translate.quirks import LEVELS
+from llmclient.translate.quirks import ALL_LEVELS, LEVELS
 from llmclient.translate.request import Request
 from llmclient.translate.schemas import fit, fit_tool_schema
 from llmclient.translate.system import add_to_preamble
 
 _ASK_FOR_JSON = "Give your final answer as JSON alone, with no other text, in this JSON schema:\n"
-_EFFORTS = ("off", *LEVELS)
+_EFFORTS = ("off", *ALL_LEVELS)
 # Sent under a budget when the caller sets no limit, since an open end cannot be reserved.
 _BUDGET_TOKENS, _BUDGET_REASONING_TOKENS = 8192, 32_768
 _MODES = ("auto", "none", "required")
@@ -32,6 +32,8 @@ def fit_settings(request: Request, settings: Mapping[str, Any]) -> None:
         _fit_effort(request, settings["reasoning"])
     if "tools" in settings or "tool_choice" in settings:
         _fit_tools(request, settings)
+    if "logprobs" in settings or "top_logprobs" in settings:
+        settings = _with_logprobs_settled(settings)
     for name in WIRE_SETTINGS:
         if name in settings and settings[name] != ():
             _fit_setting(request, name, settings[name])
@@ -39,6 +41,16 @@ def fit_settings(request: Request, settings: Mapping[str, Any]) -> None:
         _choose_limit(request, settings.get("allowance"))
     if request.settings.get("max_tokens", 0) > request.quirks["stream_above"]:
         request.stream = True
+
+
+def _with_logprobs_settled(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`top_logprobs` alone asks for them too, and `logprobs=False` turns both off."""
+    settled = {**settings, "logprobs": settings.get("logprobs", True)}
+    if not (settled["logprobs"] and settled.get("top_logprobs")):
+        settled.pop("top_logprobs", None)
+    if not settled["logprobs"]:
+        del settled["logprobs"]
+    return settled
 
 
 def _choose_limit(request: Request, allowance: float | None) -> None:
@@ -57,9 +69,16 @@ def _choose_limit(request: Request, allowance: float | None) -> None:
 
 def _fit_effort(request: Request, effort: str) -> None:
     quirks = request.quirks
-    if effort in quirks["reasoning"] and not (effort == "off" and quirks["reasons"] == "always"):
+    taken = [
+        level
+        for level in reversed(_EFFORTS)
+        if level in quirks["reasoning"] and level not in quirks["lacks_levels"]
+    ]
+    # Few models take the rare levels, and they can cost far more, so only "max" falls back on one.
+    stand_ins = (*LEVELS, "xhigh") if effort == "max" else LEVELS
+    if effort in taken and not (effort == "off" and quirks["reasons"] == "always"):
         request.effort = effort
-    elif levels := [level for level in reversed(LEVELS) if level in quirks["reasoning"]]:
+    elif levels := [level for level in taken if level in stand_ins]:
         # Of two that are as near, the higher comes first.
         request.effort = min(levels, key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
         lack = "cannot stop reasoning" if effort == "off" else f"has no level {effort!r}"
@@ -74,6 +93,10 @@ def _fit_setting(request: Request, name: str, value: Any) -> None:
         why = "this model does not take it"
     elif name in quirks["refuses_while_reasoning"] and request.is_reasoning:
         why = "this model does not take it while reasoning"
+    elif name == "top_logprobs" and "logprobs" not in request.settings:
+        why = "this model gives no logprobs"
+    elif name == "service_tier" and value not in quirks["service_tiers"]:
+        why = f"this provider has no tier {value!r}"
     elif name == "top_p" and quirks["one_sampler"] and "temperature" in request.settings:
         why = "this model does not take it beside temperature"
     elif name == "stop" and len(value) > quirks["max_stops"]:
@@ -89,6 +112,8 @@ def _fit_setting(request: Request, name: str, value: Any) -> None:
         elif name == "max_tokens" and not quirks["least_tokens"] <= value <= quirks["most_tokens"]:
             value = min(max(value, quirks["least_tokens"]), quirks["most_tokens"])
             request.note("setting_clamped", f"max_tokens was changed to {value}, the nearest that it takes")
+        elif name == "service_tier":
+            value = quirks["service_tiers"][value]
         request.settings[name] = value
         return
     if name == "stop":

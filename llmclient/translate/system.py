@@ -51,7 +51,7 @@ def split_preamble(messages: list[ChatMessage]) -> tuple[list[ChatMessage], list
     return messages[:count], messages[count:]
 
 
-def place_system(request: Request, leading: list[ChatMessage], fallback: str | None) -> None:
+def place_system(request: Request, leading: list[ChatMessage], fallback: str | Text | None) -> None:
     """Set the request's preamble, and put the late system messages among its turns where they belong."""
     turns = request.messages
     late = []
@@ -87,11 +87,13 @@ def put_before_preamble(request: Request, text: str) -> None:
     request.preamble = _fused([Text(text), *request.preamble])
 
 
-def _preamble(request: Request, leading: list[ChatMessage], fallback: str | None) -> tuple[Text, ...]:
-    if fallback is not None and is_blank(fallback):
+def _preamble(request: Request, leading: list[ChatMessage], fallback: str | Text | None) -> tuple[Text, ...]:
+    if isinstance(fallback, str):
+        fallback = Text(fallback)
+    if fallback is not None and is_blank(fallback.text):
         fallback = None
     if not leading:
-        return (Text(fallback),) if fallback else ()
+        return (fallback,) if fallback else ()
     if len(leading) > 1:
         request.note("system_merged", f"{len(leading)} leading system messages were joined into one")
     if fallback:

@@ -47,7 +47,7 @@ def test_a_misspelt_key_of_a_tool_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("option", "advice"), [("model", "providers="), ("retries", "belongs to the client")]
+    ("option", "advice"), [("api_base", "base_url="), ("retries", "belongs to the client")]
 )
 def test_an_option_that_lives_elsewhere_says_where(option, advice):
     with pytest.raises(TypeError, match=advice):

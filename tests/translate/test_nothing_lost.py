@@ -31,10 +31,16 @@ VALUES = {
     "temperature": [0.25, 1.75],
     "top_p": [0.5],
     "stop": ["END", "\n", list("abcdef")],
+    "top_k": [5],
+    "frequency_penalty": [0.5],
+    "presence_penalty": [-0.5],
+    "logprobs": [True],
+    "top_logprobs": [3],
+    "service_tier": ["flex", "priority", "scale"],
     "seed": [7],
     "tool_choice": ["required", "none", "wind"],
     "parallel_tool_calls": [False],
-    "reasoning": ["low", "medium", "high"],
+    "reasoning": ["minimal", "low", "medium", "high", "xhigh", "max"],
     "cache": [True, "1h"],
     "output": [int],
     "session": ["s1"],
@@ -42,7 +48,7 @@ VALUES = {
 }
 # These steer the client itself, or are given below.
 OTHERS = "tools extra_body headers timeout providers total_timeout on_interrupt accept hedge_after"
-OTHERS += " output_retries tenant"
+OTHERS += " output_retries tenant model metadata keep_frames response_cache"
 
 
 def test_the_property_below_knows_every_option():
@@ -67,6 +73,7 @@ def test_every_option_reaches_the_wire_or_a_note(vendor, model, options):
             continue
         [without] = client.preview("Hi", **{**options, name: None})
         is_moot = name == "parallel_tool_calls" and options.get("tool_choice") == "none"
+        is_moot |= name == "logprobs" and "top_logprobs" in options
         assert sent != without or is_moot, name
 
 
