@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
+from copy import copy
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
@@ -24,6 +25,7 @@ T_co = TypeVar("T_co", covariant=True)
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter", "other"]
 Outcome: TypeAlias = Literal["answered", "failed", "skipped", "lost", "cancelled"]
 
+_ANSWERS = ("response", "partial")  # The fields in which an error holds one.
 VERSION = 1  # Of what `Response.to_dict` writes.
 
 
@@ -104,7 +106,12 @@ class Attempt(PlainData, frozen=True, eq=False):
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, `cost` and `estimated`, as JSON values."""
-        return fields_of(self, "cost", "estimated", but=["bill"])
+        error = copy(self.error)
+        if error is not None:  # It may hold this very attempt, or an answer that no hook has seen.
+            error.__dict__ = {
+                k: None if k in _ANSWERS else v for k, v in vars(error).items() if k != "attempts"
+            }
+        return fields_of(msgspec.structs.replace(self, error=error), "cost", "estimated", but=["bill"])
 
     def __eq__(self, other: object) -> bool:
         """By value, so that an attempt that went through JSON equals the original."""
@@ -283,13 +290,7 @@ def _read_error(data: Mapping[str, Any]) -> LlmError:
     if not (isinstance(kind, type) and issubclass(kind, LlmError)):
         kind = errors.ProviderError if "provider" in data else LlmError
     error: LlmError = kind.__new__(kind, data["message"])
-    for name, value in data.items():
-        if name in ("response", "partial") and value is not None:
-            value = _read_response(value)
-        elif name == "attempts":
-            value = tuple(map(_read_attempt, value))
-        if name not in ("type", "message") and not name.startswith("_"):
-            vars(error)[name] = value
+    vars(error).update({k: v for k, v in data.items() if k not in ("type", "message") and k[:1] != "_"})
     return error
 
 

@@ -65,8 +65,8 @@ class ThreadCaller:
             self.mailbox.put(self)
         return future
 
-    def run_pending(self) -> None:
-        while self._pending:
+    def run_pending(self, unless: Callable[[], object] = bool) -> None:
+        while self._pending and not unless():
             try:
                 function, future = self._pending.popleft()
             except IndexError:  # Another thread took the last one.
@@ -252,10 +252,13 @@ class Portal:
             self._thread.join(3 * _CLOSING_SECONDS)
 
     def _wait(self, job: Job[Any], until: Callable[[], object], deadline: float | None) -> None:
-        """Run this thread's callbacks until the job is done, or until the deadline."""
+        """Run this thread's callbacks until the job is done, `until()` holds or the deadline passes.
+
+        While `until()` holds the job's own callbacks wait, so that a stream's come after its earlier events.
+        """
         thread = self._threads
         mailbox, put_off = thread.mailbox, []
-        job.caller.run_pending()
+        job.caller.run_pending(until)
         try:
             while not (job.is_done or until()):
                 try:
@@ -266,13 +269,13 @@ class Portal:
                     continue
                 # A bulk job's attempt may hold the slot that this call needs, and wait here for its key.
                 if caller is job.caller or thread.depth <= _MAX_NESTING:
-                    caller.run_pending()
+                    caller.run_pending(until if caller is job.caller else bool)
                 else:
                     put_off.append(caller)
         finally:
             for caller in put_off:
                 mailbox.put(caller)
-        job.caller.run_pending()
+        job.caller.run_pending(until)
         if not mailbox.empty():
             self._drop_wakeups(mailbox)
 

@@ -6,7 +6,6 @@ again, and the end of an attempt is queued for the next transaction.
 
 state.py    `SqliteState`, the public class: what a process holds and owes, and its background thread.
 tables.py   The stored format, and the transactions that apply breaker.py and limits.py to it.
-file.py     Creating, checking and opening the file, and what a fork needs.
 """
 
 from llmclient.state.sqlite.state import SqliteState

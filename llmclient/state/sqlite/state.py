@@ -12,10 +12,10 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from llmclient import runtime
+from llmclient.database import Busy, Database, checked_path
 from llmclient.errors import ConfigurationError
 from llmclient.state import breaker
 from llmclient.state.breaker import Circuit, Transition
@@ -34,8 +34,7 @@ from llmclient.state.interface import (
 )
 from llmclient.state.limits import WINDOW
 from llmclient.state.memory import MemoryState
-from llmclient.state.sqlite.file import Busy, StateFile, lock
-from llmclient.state.sqlite.tables import Lease, Request, Tables, account_key, queue_for
+from llmclient.state.sqlite.tables import LAYOUT, Lease, Request, Tables, account_key, queue_for
 from llmclient.state.waiting import Waitlist, WaitQueues
 
 T = TypeVar("T")
@@ -82,7 +81,7 @@ class SqliteState:
         clock: Callable[[], float] = time.time,
     ) -> None:
         check_seconds("SqliteState", timeout=timeout, lease=lease)
-        self._file = StateFile(_checked_path(path))
+        self._file = Database(checked_path(path, "SqliteState"), LAYOUT)
         self._timeout, self._lease, self._clock = timeout, lease, clock
         self._tick = min(_TICK, lease / 4)
         self._begin()
@@ -130,7 +129,9 @@ class SqliteState:
         if not self._is_away:
             with contextlib.suppress(Busy, ConfigurationError):
                 now = self._clock()
-                return breaker.standing(self._file.read(lambda t: t.circuits(scope, now)).of(scope), now)
+                return breaker.standing(
+                    self._file.read(lambda file: Tables(file).circuits(scope, now)).of(scope), now
+                )
         return self._local.standing(scope)
 
     async def account(self, budget: TenantBudget) -> Account | None:
@@ -211,7 +212,7 @@ class SqliteState:
         healthy, keys = self._healthy, (scope.endpoint, scope.credential)
         if keys in healthy:
             return []
-        circuits = self._file.read(lambda tables: tables.circuits(scope, now)).of(scope)
+        circuits = self._file.read(lambda file: Tables(file).circuits(scope, now)).of(scope)
         if not circuits:
             healthy.add(keys)
         return circuits
@@ -241,9 +242,8 @@ class SqliteState:
 
         def transaction(tables: Tables) -> tuple[T, list[Transition | None]]:
             transitions = [update.apply(tables) for update in self._owed.copy()]
-            now = (
-                self._clock()
-            )  # It is read under the file's lock, so that all processes' times are in order.
+            # It is read under the file's lock, so that all processes' times are in order.
+            now = self._clock()
             if abs(now - self._reaped_at) >= self._tick:
                 tables.reap(self._worker, now)
                 self._reaped_at = now
@@ -252,8 +252,8 @@ class SqliteState:
                 self._swept_at = now
             return work(tables, now), transitions
 
-        with lock:
-            result, transitions = self._file.write(transaction)
+        with self._file.lock:
+            result, transitions = self._file.write(lambda file: transaction(Tables(file)))
             stored = [(self._owed.popleft().scope, transition) for transition in transitions]
         for scope, transition in stored:
             if scope is not None and transition is not None:
@@ -278,7 +278,7 @@ class SqliteState:
             self._start_thread(at_once=True)
 
     def _start_thread(self, at_once: bool = False) -> None:
-        with lock:
+        with self._file.lock:
             if not self._has_thread:
                 with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
                     threading.Thread(target=self._look_after, name="llmclient-state", daemon=True).start()
@@ -298,7 +298,7 @@ class SqliteState:
             self._alarm.wait(pause)
             self._alarm.clear()
             is_behind = not self._upkeep()
-            with lock:
+            with self._file.lock:
                 if not (self._held or self._owed or self._waitlist or self._is_away):
                     self._has_thread = False
                     return
@@ -319,14 +319,6 @@ class SqliteState:
         if self._file.writes >= _CHECKPOINT_AFTER:
             self._file.checkpoint()
         return is_done
-
-
-def _checked_path(path: object) -> Path:
-    name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
-    if not isinstance(name, str) or name.strip() in ("", ":memory:") or "://" in name or "\0" in name:
-        # The value is not quoted, since a URL may hold a password.
-        raise ConfigurationError("SqliteState needs the path of a file, such as 'state.db', and not a URL")
-    return Path(os.path.realpath(os.path.expanduser(name)))
 
 
 @atexit.register

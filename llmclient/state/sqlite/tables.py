@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import replace
 
+from llmclient.database import Layout
 from llmclient.state import breaker
 from llmclient.state.breaker import Circuit, Transition
 from llmclient.state.interface import (
@@ -25,8 +26,7 @@ from llmclient.state.interface import (
 from llmclient.state.limits import WINDOW, bounded_tokens, check_budget, check_limits, period_end
 from llmclient.state.memory import CircuitTable
 
-VERSION = 1
-SCHEMA = tuple(
+_SCHEMA = tuple(
     f"CREATE TABLE {table} WITHOUT ROWID"
     for table in (
         # A record is MessagePack here, since JSON has no infinity. A healthy circuit has no row.
@@ -40,6 +40,15 @@ SCHEMA = tuple(
         # The workers that wait for a slot or for room in a budget, and what each needs of the budget.
         "turns (queue TEXT, worker TEXT, since REAL, expires REAL, needs BLOB, PRIMARY KEY (queue, worker))",
     )
+)
+LAYOUT = Layout(
+    "state file",
+    b"LLMS",
+    1,
+    _SCHEMA,
+    "restore a backup, or move it away to start every budget afresh",
+    page_size=1024,  # Each commit writes whole pages, and rows are small.
+    checkpoint_pages=30_000,  # Only for processes that end before their thread has made a checkpoint.
 )
 _TURN_LASTS = 3.0  # Seconds for which a worker that has stopped asking keeps its place.
 _ACCOUNT_KEPT = 86_400  # Seconds after its period, in case the clock is set back.
