@@ -1,10 +1,13 @@
 """From a configuration's data to the client's keyword arguments."""
 
+import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
+from llmclient.calls.hooks import Hooks
 from llmclient.catalog import adapter_keywords, provider, vendor_of
 from llmclient.config import schema
 from llmclient.config.errors import ConfigProblem, KeyPath, first_problem, under_key
@@ -59,6 +62,13 @@ def _build(config: schema.Config, overrides: Mapping[str, Any]) -> dict[str, Any
     elif "state" in made:
         with under_key("state"):
             made["state"] = _state(made["state"].given())
+    if "response_cache" in made:
+        with under_key("response_cache"):
+            made["response_cache"] = _cache(made["response_cache"].given())
+    if "hooks" in made:
+        with under_key("hooks"):
+            Hooks(hooks := [_hook(name) for name in made["hooks"]])
+        made["hooks"] = hooks
     return {**overrides, **made}
 
 
@@ -139,3 +149,23 @@ def _state(options: dict[str, Any]) -> object:
     if (variable := options.pop("url_env", None)) is not None:
         options["url"] = read_variable(variable, "url_env")
     return RedisState(**options)
+
+
+def _cache(options: dict[str, Any]) -> object:
+    from llmclient.cache import ResponseCache
+
+    if (variable := options.pop("url_env", None)) is not None:
+        options["url"] = read_variable(variable, "url_env")
+    return ResponseCache(options.pop("path") if "path" in options else options.pop("url"), **options)
+
+
+def _hook(name: str) -> object:
+    """The object, class or module at an import path. A class is made with no arguments."""
+    try:
+        found = pkgutil.resolve_name(name)
+        return found() if inspect.isclass(found) else found
+    except Exception as error:
+        raise ConfigProblem(
+            f"cannot load {name!r} ({type(error).__name__}: {error}); "
+            "write 'package.module:name', for a module that is installed or on PYTHONPATH"
+        ) from None

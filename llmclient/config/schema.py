@@ -28,7 +28,7 @@ from pydantic import (
 
 from llmclient.calls.options import OPTIONS, Options
 from llmclient.config.errors import ConfigProblem, under_key
-from llmclient.core.messages import Cache
+from llmclient.core.messages import Cache, Text
 from llmclient.core.policies import Breaker, Limits, Timeouts
 from llmclient.core.prices import Amount, Price
 from llmclient.core.secrets import secrets_in
@@ -251,6 +251,25 @@ class StateTable(Table):
         return self
 
 
+class CacheTable(Table):
+    path: str | None = None
+    url: str | None = None
+    url_env: str | None = None
+    ttl: Seconds | None = None
+    max_bytes: Count | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _no_password_in_a_file(cls, url: str, info: ValidationInfo) -> str:
+        return check_url(url, "url_env") if info.context == "file" else url
+
+    @model_validator(mode="after")
+    def _one_store(self) -> Self:
+        if len(self.given().keys() & {"path", "url", "url_env"}) != 1:
+            raise ConfigProblem("set one of path, url and url_env for the cache", "path")
+        return self
+
+
 def _memory(value: object) -> object:
     if _lowercase(value) != "memory":
         raise ConfigProblem("must be 'memory'; for Redis, set the state's url, and for a file, its path")
@@ -265,6 +284,7 @@ _State = Annotated[
 # How a configuration writes each type of option. Any other type, such as a function, is for code only.
 _OPTION_WRITTEN_AS: dict[object, object] = {
     str | None: str,
+    str | Text | None: str,
     int | None: Whole,
     float | None: Number,
     bool | None: bool,
@@ -368,6 +388,8 @@ class Config(Table):
     allow_private_hosts: Annotated[list[str], BeforeValidator(_split_if_text)] | None = None
     state: _State | None = None
     telemetry: bool | None = None
+    hooks: Annotated[list[str], BeforeValidator(_split_if_text)] | None = None
+    response_cache: CacheTable | None = None
 
 
 SECTIONS: dict[str, type[Table]] = {
@@ -376,6 +398,7 @@ SECTIONS: dict[str, type[Table]] = {
     "limits": LimitsTable,
     "defaults": DefaultsTable,
     "state": StateTable,
+    "response_cache": CacheTable,
 }
 
 

@@ -16,7 +16,7 @@ from llmclient.files import read_limited
 
 _PREFIX = "LLMCLIENT_"
 _KEYS = [
-    *[(key,) for key in Config.model_fields if key not in ("limits", "defaults")],
+    *[(key,) for key in Config.model_fields if key not in ("limits", "defaults", "response_cache")],
     *[(name, key) for name, section in SECTIONS.items() for key in section.model_fields],
 ]
 VARIABLES = {_PREFIX + "_".join(key).upper(): key for key in _KEYS if key != ("defaults", "timeout")}
@@ -34,17 +34,18 @@ def read_file(path: str | os.PathLike[str], /, **overrides: Any) -> dict[str, An
     """
     name = os.fspath(path)
     data = _load_toml(name)
-    _anchor_state_path(data.get("state"), name)
+    for table in ("state", "response_cache"):
+        _anchor_path(data.get(table), name)
     return client_keywords(data, overrides, "file", lambda key_path: f"{name}: {format_path(key_path)}")
 
 
-def _anchor_state_path(state: object, config_path: str) -> None:
+def _anchor_path(table: object, config_path: str) -> None:
     """Start a relative path at the file's folder. Or each working directory would have budgets of its own."""
-    path = state.get("path") if isinstance(state, dict) else None
-    # What is not a file's path is left for `SqliteState` to refuse.
-    if isinstance(state, dict) and isinstance(path, str) and path.strip() not in ("", ":memory:"):
+    path = table.get("path") if isinstance(table, dict) else None
+    # What is not a file's path is left for the store to refuse.
+    if isinstance(table, dict) and isinstance(path, str) and path.strip() not in ("", ":memory:"):
         folder = os.path.dirname(os.path.expanduser(config_path))
-        state["path"] = os.path.join(folder, os.path.expanduser(path))
+        table["path"] = os.path.join(folder, os.path.expanduser(path))
 
 
 def _load_toml(path: str) -> dict[str, Any]:

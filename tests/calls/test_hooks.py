@@ -63,7 +63,7 @@ SEND_NOTHING = {"health", "spend", "override", "defaults", "from_env", "from_con
 
 async def make_call(client, name):
     result = getattr(client, name)(*ARGUMENTS[name])
-    if inspect.isawaitable(result):
+    if inspect.isawaitable(result) and not name.endswith("_stream"):
         result = await result
     elif hasattr(result, "__aiter__"):
         result = [item async for item in result]

@@ -68,6 +68,8 @@ async def test_the_files(text, server, monkeypatch):
 def test_the_page_has_every_key_and_only_real_variables():
     text = CONFIGURATION.read_text("utf-8")
     tables = [schema.DefaultsTable, *schema.Table.__subclasses__()]
-    assert [key for table in tables for key in table.model_fields if f"`{key}`" not in text] == []
+    options = CONFIGURATION.with_name("calling.md").read_text("utf-8")  # The page links to their table.
+    pages = {table: options if table.builds is dict else text for table in tables}
+    assert [key for table in tables for key in table.model_fields if f"`{key}`" not in pages[table]] == []
     named = set(re.findall(r"LLMCLIENT_\w+", text.partition("## Mistakes")[0]))
     assert named <= VARIABLES.keys()

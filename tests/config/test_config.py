@@ -21,6 +21,7 @@ from llmclient import (
 from llmclient.config import read_environment, read_file, schema
 from llmclient.providers.base import ProviderOptions
 from tests.support.answering import TEXT, answer
+from tests.support.formats import FORMATS
 
 SECRET = "gsk_Zq81hunter2Xy"
 ONE = 'providers = ["ollama:a"]\n'
@@ -353,7 +354,7 @@ def test_a_missing_file():
         ("LIMITS_CONCURRENCY", "0", ": must be greater than or equal to 1"),
         ("TIMEOUT_IDLE", "soon", ": must be a number"),
         ("BREAKER", "maybe", ": must be true or false"),
-        ("DEFAULTS_REASONING", "max", ": must be 'off' or"),
+        ("DEFAULTS_REASONING", "most", ": must be 'off' or"),
         ("STATE_URL", SECRET, ": RedisState needs a URL"),
         ("STATE", f"redis://:{SECRET}@a.example.com", ": must be 'memory'; for Redis"),
     ],
@@ -394,3 +395,24 @@ def test_a_bad_state_path_is_named(variables):
     assert "LLMCLIENT_STATE_URL: is for Redis" in refusal(LlmClient.from_env)
     for path in ("", f"redis://:{SECRET}@a.example.com"):
         assert "state: SqliteState needs the path" in refusal(read_file, saved(f"{ONE}state.path = '{path}'"))
+
+
+class Shout:
+    def after(self, call, response):
+        return response.replace(content=response.content.upper())
+
+
+async def test_a_file_names_hooks_and_a_cache(serve, tmp_path):
+    server = serve(FORMATS[1].answer("Hello"))
+    (path := tmp_path / "llm.toml").write_text(
+        f"hooks = ['{__name__}:Shout']\nresponse_cache.path = 'cache.db'\n"
+        f"[[providers]]\nmodel = 'openai-chat:m'\nbase_url = '{server.url}'\n"
+    )
+    responses = [await LlmClient.from_config(path).generate("Hi") for _ in range(2)]
+    assert [(response.content, response.cached) for response in responses] == [
+        ("HELLO", False),
+        ("HELLO", True),
+    ]
+    assert (tmp_path / "cache.db").exists()
+    path.write_text("providers = 'ollama:m'\nhooks = ['no_such_module:hook']")
+    assert "hooks: cannot load 'no_such_module:hook'" in refusal(lambda: LlmClient.from_config(path))
