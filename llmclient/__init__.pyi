@@ -66,6 +66,8 @@ from .core.response import (
     ModelInfo as ModelInfo,
     Note as Note,
     Preview as Preview,
+    RankedDocument as RankedDocument,
+    Reranking as Reranking,
     Response as Response,
     TokenLogprob as TokenLogprob,
     Usage as Usage,

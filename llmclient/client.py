@@ -14,16 +14,19 @@ from llmclient.calls.lookup import (
     CountTokens,
     EmbedOptions,
     ListOptions,
+    RerankOptions,
     list_models,
 )
 from llmclient.calls.options import OPTIONS, Options
 from llmclient.chain.call import CallContext, Services
 from llmclient.chain.gate import Gate
 from llmclient.chain.run import Run
+from llmclient.core.pickling import by_variable, rebuild
 from llmclient.core.policies import Breaker, Timeouts, is_count
 from llmclient.core.prices import Prices, read_prices
 from llmclient.core.prompt import Prompt, read_prompt
 from llmclient.core.response import Attempt, Check, Preview, Response
+from llmclient.core.secrets import body_secrets, header_secrets
 from llmclient.core.settings import read_options
 from llmclient.core.slips import IN_THE_CLIENT, REQUIRED, explains
 from llmclient.errors import ConfigurationError, InvalidRequestError
@@ -43,7 +46,7 @@ if TYPE_CHECKING:
     from llmclient.calls.bulk import Bulk, Prompts
     from llmclient.calls.caching import CachedCalls
     from llmclient.calls.spending import Spend
-    from llmclient.core.response import Embeddings, ModelInfo
+    from llmclient.core.response import Embeddings, ModelInfo, Reranking
 
 T = TypeVar("T")
 _BREAKER = Breaker()
@@ -130,6 +133,24 @@ class LlmClient:
             state is not None,
         )
         self._check_budget(self._defaults)
+        # All that makes this client again in another process.
+        self._providers = tuple(providers) if isinstance(providers, list) else providers
+        self._keywords = {
+            "defaults": dict(defaults or {}),
+            "timeout": timeout,
+            "retries": retries,
+            "engine": engine,
+            "http_client": http_client,
+            "max_connections": max_connections,
+            "breaker": breaker,
+            "on_attempt": on_attempt,
+            "state": state,
+            "prices": prices,
+            "allow_private_hosts": allow_private_hosts,
+            "telemetry": telemetry,
+            "hooks": hooks,
+            "response_cache": response_cache,
+        }
 
     @overload
     async def generate(
@@ -272,6 +293,23 @@ class LlmClient:
         call = self._dispatcher.context("embed", {**options, "dimensions": dimensions})
         return await self._dispatcher.run("embed", call, read_texts(texts), perform)
 
+    async def rerank(
+        self, query: str, documents: Iterable[str], top_n: int | None = None, **options: Unpack[RerankOptions]
+    ) -> "Reranking":
+        """Rank documents by how well they answer a query, with the first provider that can.
+
+        Returns:
+            The best `top_n` documents, or all of them, the best first.
+
+        Raises:
+            InvalidRequestError: The query or a document is empty or not a string. Nothing was sent.
+            ProviderError: No provider ranked them.
+        """
+        from llmclient.calls.rerank import read_query_and_documents, rerank
+
+        call = self._dispatcher.context("rerank", {**options, "top_n": top_n})
+        return await self._dispatcher.run("rerank", call, read_query_and_documents(query, documents), rerank)
+
     async def count_tokens(
         self, prompt: Prompt = REQUIRED, *, output: object = None, **options: Unpack[Options]
     ) -> int:
@@ -367,6 +405,26 @@ class LlmClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._pickled_as(type(self))
+
+    def _pickled_as(self, kind: type) -> tuple[Any, ...]:
+        keywords = dict(self._keywords)
+        if keywords["http_client"] is not None:
+            raise TypeError(
+                "a client with its own http_client cannot be pickled, since that holds connections"
+            )
+        secrets = [
+            *[
+                one
+                for headers in self._defaults.get("headers", {}).values()
+                for one in header_secrets(headers)
+            ],
+            *body_secrets(self._defaults.get("extra_body", {})),
+        ]
+        keywords["defaults"] = by_variable(keywords["defaults"], secrets)
+        return rebuild, (kind, (self._providers,), keywords)
 
     def _check_budget(self, options: Mapping[str, Any]) -> None:
         self._dispatcher.check_budget(options)

@@ -6,9 +6,9 @@ from unittest import mock
 
 from llmclient import ChatMessage, LlmClient, Media, Tool, provider
 from llmclient.catalog import CLOUDS
-from llmclient.providers.lookups.counting import counter
-from llmclient.providers.lookups.embedding import embedder
-from llmclient.providers.lookups.listing import lister
+from llmclient.providers.lookups.counting import counter_of
+from llmclient.providers.lookups.embedding import embedder_of
+from llmclient.providers.lookups.listing import lister_of
 from llmclient.providers.vendors import VENDORS
 
 REAL, RECORDED, NEITHER = "real server", "recordings", "neither"
@@ -137,9 +137,9 @@ def features(adapter):
         "Reasoning": changes({}, reasoning="low"),
         "Cache marks": changes({}, cache=True),
         **{name: sent(Media.from_bytes(b"data", kind)) is not None for name, kind in _MEDIA.items()},
-        "Embed": embedder(adapter) is not None,
-        "Count": counter(adapter) is not None,
-        "List": lister(adapter) is not None,
+        "Embed": embedder_of(adapter) is not None,
+        "Count": counter_of(adapter) is not None,
+        "List": lister_of(adapter) is not None,
         "Prices": adapter.vendor.priced_as is not None,
     }
     return {name: {True: "yes", False: "no"}.get(value, value) for name, value in found.items()}

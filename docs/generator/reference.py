@@ -22,7 +22,8 @@ TOPICS = [
     (
         "Results",
         "calling.md#responses",
-        "Response Usage TokenLogprob Attempt Note Preview Check Embeddings ModelInfo",
+        "Response Usage TokenLogprob Attempt Note Preview Check "
+        "Embeddings Reranking RankedDocument ModelInfo",
     ),
     (
         "Events",
@@ -68,6 +69,7 @@ SUPPORTING = {
     "Key": "core.secrets",
     "Settings": "core.settings",
     "EmbedOptions": "calls.lookup",
+    "RerankOptions": "calls.lookup",
     "ListOptions": "calls.lookup",
     "Prices": "core.prices",
     "ToolLike": "core.tools",

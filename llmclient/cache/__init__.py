@@ -7,9 +7,10 @@ import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from llmclient import runtime
+from llmclient.core.pickling import as_arguments
 from llmclient.core.policies import is_count, is_seconds
 from llmclient.errors import ConfigurationError
 
@@ -57,9 +58,13 @@ class ResponseCache:
         if not is_count(max_bytes):
             raise ConfigurationError(f"ResponseCache's max_bytes must be a whole number, not {max_bytes!r}")
         self._store = _open(location)
+        self._location = location if "://" in str(location) else self._store.place
         self._ttl, self._max_bytes = min(ttl or math.inf, _LONGEST_TTL), max_bytes
         self._threads: dict[int, ThreadPoolExecutor] = {}  # By process, since a fork copies no thread.
         self._paused_until = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_arguments(self, self._location, ttl=self._ttl, max_bytes=self._max_bytes)
 
     def __repr__(self) -> str:
         return f"ResponseCache({self._store.place!r})"

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -45,6 +45,9 @@ from llmclient.translate.quirks import Quirks
 from llmclient.translate.refusals import amend, lasting
 from llmclient.translate.request import Request
 
+if TYPE_CHECKING:
+    from llmclient.calls.uploads import Uploads
+
 TEMPLATE_TOKENS = 32  # What a chat template adds to a prompt.
 TURN_TOKENS = 8  # And to each turn.
 _TOOL_TOKENS = 600  # The instructions that providers add for tools or a schema.
@@ -64,6 +67,7 @@ class Chat(Operation[Response[Any]]):
     has_effects = True
 
     partial: Response[Any] = NOTHING  # What the caller holds from attempts that are closed.
+    _uploads: "Uploads | None" = None
     _continued: Response[Any] | None = None  # The part that the next attempt goes on with.
 
     def __init__(self, call: CallContext, messages: list[ChatMessage], streaming: bool = False) -> None:
@@ -71,6 +75,10 @@ class Chat(Operation[Response[Any]]):
         self.messages = messages
         self.streaming = streaming
         self.hedge_after = call.policy.get("hedge_after")
+        if call.policy.get("upload"):
+            from llmclient.calls.uploads import Uploads
+
+            self._uploads, self.needs_staging = Uploads(call, messages), True
         self._corrections: dict[Target, list[ChatMessage]] = {}  # Turns that ask for valid output again.
         self._amended: dict[Target, Quirks] = {}  # What this call's refusals have taught.
 
@@ -81,6 +89,8 @@ class Chat(Operation[Response[Any]]):
         """The call after the shared rewrites, and the body that spells it."""
         target, tenant, messages = access.target, access.tenant, self.messages
         settings = self.settings(target)
+        if self._uploads is not None:
+            messages = self._uploads.messages_for(target)
         if tenant is not None:
             settings = {
                 **settings,
@@ -106,6 +116,10 @@ class Chat(Operation[Response[Any]]):
             if name in self.call.options and name not in quirks["context_headers"]:
                 request.note("setting_dropped", f"{name} was left out: this is no agent gateway")
         return request, body
+
+    async def stage(self, access: Access) -> Access:
+        assert self._uploads is not None
+        return await self._uploads.upload(access, check=lambda: self.translate(access))
 
     def prepare(self, access: Access, allowance: float = math.inf) -> PreparedRequest:
         provider = access.target.provider
@@ -160,6 +174,8 @@ class Chat(Operation[Response[Any]]):
     def amend(self, exchange: Exchange, error: LlmError) -> bool:
         if isinstance(error, OutputValidationError):
             return self._ask_to_correct(exchange.target, error)
+        if self._uploads is not None and self._uploads.forget_lost(exchange.target, error):
+            return True
         quirks = amend(exchange.request.context, error) if isinstance(error, ProviderError) else None
         if quirks is not None:
             self._amended[exchange.target] = quirks

@@ -25,7 +25,7 @@ from llmclient.errors import AuthenticationError, InvalidRequestError, LlmError,
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
 
-OperationName: TypeAlias = Literal["generate", "embed", "count_tokens", "list_models"]
+OperationName: TypeAlias = Literal["generate", "embed", "rerank", "count_tokens", "list_models"]
 
 _SHORTEST_KEY = 12  # A placeholder such as "ollama" or "lm-studio" is also an ordinary part of a request.
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from llmclient.calls.chat import Chat
 from llmclient.calls.diagnostics import preview
-from llmclient.calls.hooks import Call, HookedCall, Hooks, own_options
-from llmclient.calls.lookup import EMBED_OPTIONS, LIST_OPTIONS
+from llmclient.calls.hooks import TAKE_TEXTS, Call, HookedCall, Hooks, own_options
+from llmclient.calls.lookup import EMBED_OPTIONS, LIST_OPTIONS, RERANK_OPTIONS
 from llmclient.calls.options import OPTIONS
 from llmclient.calls.streaming import ChatRun, Source
 from llmclient.chain.call import CallContext, Services
@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Perform: TypeAlias = Callable[[CallContext, Any], Awaitable[T]]  # Takes the call's messages or texts.
 
-_OPTIONS: dict[str, Mapping[str, Option]] = {"embed": EMBED_OPTIONS, "list_models": LIST_OPTIONS}
+_OPTIONS: dict[str, Mapping[str, Option]] = {
+    "embed": EMBED_OPTIONS,
+    "rerank": RERANK_OPTIONS,
+    "list_models": LIST_OPTIONS,
+}
 
 
 def complete_chat(call: CallContext, messages: list[ChatMessage]) -> Awaitable[Response[Any]]:
@@ -141,7 +145,7 @@ class Dispatcher:
     ) -> HookedCall | None:
         if not self.hooks.all:
             return None
-        messages, texts = ((), tuple(subject)) if operation == "embed" else (tuple(subject), ())
+        messages, texts = ((), tuple(subject)) if operation in TAKE_TEXTS else (tuple(subject), ())
         options = own_options(context.given)
         call = Call(
             context.id, operation, messages, texts, options, context.tenant, context.metadata, stream, preview

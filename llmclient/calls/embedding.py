@@ -146,17 +146,19 @@ async def embed(
     return Embeddings(vectors, answers[-1].provider, answers[-1].model, usage, tuple(call.attempts), notes)
 
 
-def read_texts(given: object) -> list[str]:
+def read_texts(given: object, what: str = "text") -> list[str]:
     if not isinstance(given, Iterable) or isinstance(given, bytes | bytearray | Set | Mapping):
-        raise errors.InvalidRequestError(f"texts must be a string or a list, not {type(given).__name__}")
+        raise errors.InvalidRequestError(f"{what}s must be a string or a list, not {type(given).__name__}")
     texts = [given] if isinstance(given, str) else list(given)
     for index, text in enumerate(texts):
         if type(text) is not str:
             if not isinstance(text, str):
-                raise errors.InvalidRequestError(f"text {index} must be a string, not {type(text).__name__}")
+                raise errors.InvalidRequestError(
+                    f"{what} {index} must be a string, not {type(text).__name__}"
+                )
             texts[index] = str.__str__(text)  # The encoder takes no subclass, such as numpy's.
         if not text:
-            raise errors.InvalidRequestError(f"text {index} is empty")
+            raise errors.InvalidRequestError(f"{what} {index} is empty")
     return texts
 
 

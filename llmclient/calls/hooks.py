@@ -15,7 +15,7 @@ from llmclient.core.messages import ChatMessage, Text, map_text
 from llmclient.core.output import Mismatch
 from llmclient.core.plain import EMPTY, FrozenDict
 from llmclient.core.prompt import read_prompt, to_messages
-from llmclient.core.response import Embeddings, Note, Response
+from llmclient.core.response import Embeddings, Note, Reranking, Response
 from llmclient.core.settings import nearest
 from llmclient.errors import ConfigurationError, LlmError, OutputValidationError, ProviderError
 from llmclient.tenants.tenant import Tenant
@@ -24,10 +24,12 @@ _METHODS = ("before", "event", "after", "ended")
 _RESULTS: dict[str, type] = {
     "generate": Response,
     "embed": Embeddings,
+    "rerank": Reranking,
     "count_tokens": int,
     "list_models": list,
     "check": list,
 }
+TAKE_TEXTS = ("embed", "rerank")  # The other operations take messages.
 _OWN_FIELDS = ("tenant", "metadata")
 _CLOSING_SECONDS = 5.0
 
@@ -35,8 +37,8 @@ _CLOSING_SECONDS = 5.0
 class Call(msgspec.Struct, frozen=True):
     """One call, as a hook sees it.
 
-    `operation` is `generate`, `embed`, `count_tokens`, `list_models` or `check`. `options` has the keywords
-    that the call itself gave, without the client's defaults. `messages` or `texts` may be empty.
+    `operation` is `generate`, `embed`, `rerank`, `count_tokens`, `list_models` or `check`. `options` has the
+    keywords that the call itself gave, without the client's defaults. `messages` or `texts` may be empty.
     """
 
     id: str
@@ -154,7 +156,7 @@ class HookedCall:
     def subject(self) -> list[Any]:
         """The texts or the messages to send. A hook's messages must ask something, as a caller's must."""
         messages = self.call.messages
-        if self.call.operation == "embed":
+        if self.call.operation in TAKE_TEXTS:
             return list(self.call.texts)
         return list(messages) if messages is self._given_messages else read_prompt(messages)
 

@@ -45,15 +45,21 @@ class ListOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
 
 
-class EmbedOptions(ListOptions, total=False):
-    """The keywords of `embed`."""
+class RerankOptions(ListOptions, total=False):
+    """The keywords of `rerank`."""
 
     model: str | Mapping[str, str] | None
     extra_body: Mapping[str, Mapping[str, Any]] | None
+
+
+class EmbedOptions(RerankOptions, total=False):
+    """The keywords of `embed`."""
+
     response_cache: bool | Literal["refresh"] | None
 
 
 LIST_OPTIONS = {name: OPTIONS[name] for name in ListOptions.__annotations__}
+RERANK_OPTIONS = {name: OPTIONS[name] for name in RerankOptions.__annotations__} | {"top_n": Option(COUNT)}
 EMBED_OPTIONS = {name: OPTIONS[name] for name in EmbedOptions.__annotations__} | {"dimensions": Option(COUNT)}
 
 

@@ -91,6 +91,12 @@ class Options(Settings, total=False):
             '`False` skips the [response cache](response-cache.md), and `"refresh"` replaces its answer',
         ),
     ]
+    upload: Annotated[
+        bool | None,
+        Option(
+            BOOLEAN, "Media too large for a request may be [uploaded](history.md#large-files) to the provider"
+        ),
+    ]
     keep_frames: Annotated[bool | None, Option(BOOLEAN, "A stream keeps its frames, for `response.raw`")]
     gateway_skill: Annotated[
         str | None,

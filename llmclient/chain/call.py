@@ -97,6 +97,14 @@ class CallContext:
         call.given, call.metadata = self.given, self.metadata
         return call
 
+    def side_call(self, access: Access) -> "CallContext":
+        """For a request that prepares this call's own. It has no retries, since this call has them."""
+        services = msgspec.structs.replace(self.services, retries=0)
+        call = CallContext(services, self.chain, self.options, self.policy, self.id)
+        call.metadata, call.began, call.deadline = self.metadata, self.began, self.deadline
+        call.waits_for_room, call._access[access.target] = self.waits_for_room, access
+        return call
+
     def start_clock(self, now: float) -> None:
         if self.began == math.inf:
             self.began, self.deadline = now, now + self.policy.get("total_timeout", math.inf)

@@ -257,6 +257,8 @@ class Exchange:
         headers = self.access.headers(key, self._operation.settings(self.target))
         if request.content_type is not None:
             headers["content-type"] = request.content_type
+        if request.headers:
+            headers.update(request.headers)
         if key:
             self._secrets += (key,)
         self._sent = HttpRequest(

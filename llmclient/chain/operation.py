@@ -30,6 +30,7 @@ class PreparedRequest(msgspec.Struct):
     notes: list[Note] = []
     context: Any = None  # Whatever the operation needs in order to read the reply.
     content_type: str | None = None  # For a body that is not JSON.
+    headers: Mapping[str, str] | None = None  # Those that this one request needs.
 
     @classmethod
     def json(
@@ -103,6 +104,7 @@ class Operation(Generic[T]):
     has_effects: ClassVar[bool] = False  # An agent gateway may run its tools for it.
     streaming = False  # The caller is given events as they come.
     hedge_after: float | None = None
+    needs_staging = False  # `stage` must be awaited before a provider is asked.
 
     def __init__(self, call: CallContext) -> None:
         self.call = call
@@ -114,6 +116,13 @@ class Operation(Generic[T]):
     def settings(self, target: Target) -> Mapping[str, Any]:
         """The options that shape this provider's request."""
         return {}
+
+    async def stage(self, access: Access) -> Access:
+        """Put in place what the request will refer to, and return the access to send it with.
+
+        Raises `ProviderError` for the provider to be passed over.
+        """
+        return access
 
     def prepare(self, access: Access, allowance: float = math.inf) -> PreparedRequest:
         """`allowance` is the longest answer that a budget covers. Raises `UnsupportedError` to be skipped."""

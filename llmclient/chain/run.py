@@ -260,6 +260,8 @@ class Run(Generic[T]):
             access = call.access(target)
             engines = call.services.engines if access.is_trusted else call.services.guarded_engines
             engine = target.provider.engine or engines.peek(loop) or await engines.open(loop)
+            if operation.needs_staging:
+                access = await operation.stage(access)
             exchange = await self._admit(loop, access, last_resort)
         except Deferred as deferred:
             self._deferred += ((target, self._skipped(target, deferred.reason)),)

@@ -61,6 +61,14 @@ class Cloud(Provider):
         moved._locate()
         return moved
 
+    def __getstate__(self) -> Any:
+        if not isinstance(self._credentials, str | None):  # A profile's name is no secret.
+            raise TypeError(
+                f"{self.name} cannot be pickled with a credentials object, which may hold the environment's "
+                "keys: leave credentials= out, so that each process finds its own"
+            )
+        return super().__getstate__()
+
     def keywords(self) -> dict[str, Any]:
         return {**super().keywords(), "credentials": self._credentials}
 

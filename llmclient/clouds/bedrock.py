@@ -8,14 +8,22 @@ import math
 import os
 import re
 import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
+from urllib.parse import quote
 
+import msgspec
+
+from llmclient import codec
 from llmclient.clouds.base import UNSET_URL, Cloud, host_label, is_on, path_segment, setting
 from llmclient.clouds.credentials import CloudAuthorizer, Identity, renewal_error
 from llmclient.core.http import HttpRequest, is_header_value
+from llmclient.core.settings import merge
 from llmclient.errors import ConfigurationError, LlmError
 from llmclient.formats.bedrock import Converse
 from llmclient.providers.base import Provider, ProviderOptions
+from llmclient.providers.lookups.counting import Counter, counter, only
+from llmclient.providers.lookups.embedding import Embedded, Embedder, embedder, finite
 from llmclient.providers.vendors import Endpoint, Vendor
 
 _NO_CREDENTIALS = (
@@ -42,6 +50,7 @@ BEDROCK = Vendor(
     ("AWS_BEARER_TOKEN_BEDROCK",),
     "AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
     other_hosts=f"{_IN_HOST.pattern}({_ANY_DOMAIN})",
+    quirks={"inline_bytes": {"image/.+": 3_932_160, "video/.+": 19_660_800}},
     price_list="aws",
 )
 
@@ -254,3 +263,63 @@ def _default_url(region: str) -> str:
     domains = next(pair for start, pair in _DOMAINS.items() if region.startswith(start))
     fips = "-fips" if is_on("AWS_USE_FIPS_ENDPOINT") else ""
     return f"https://bedrock-runtime{fips}.{region}.{domains[is_on('AWS_USE_DUALSTACK_ENDPOINT')]}"
+
+
+class BedrockEmbedder(Embedder):
+    """Embedding has no common call on Bedrock, so each family of models is sent a body of its own."""
+
+    def __init__(self, provider: Provider, family: str) -> None:
+        super().__init__(provider)
+        self._family = family
+        self.most_texts = 96 if family == "cohere" else 1
+
+    def path(self) -> str:
+        return f"/model/{quote(self.provider.model, safe='')}/invoke"
+
+    def body(self, texts: Sequence[str], dimensions: int | None, extra: Mapping[str, Any]) -> dict[str, Any]:
+        def sized(name: str) -> dict[str, int]:
+            return {} if dimensions is None else {name: dimensions}
+
+        body: dict[str, Any]
+        if self._family == "titan":
+            body = {"inputText": texts[0], **sized("dimensions")}
+        elif self._family == "cohere":
+            body = {
+                "texts": texts,
+                "input_type": "search_document",
+                "truncate": "NONE",
+                **sized("output_dimension"),
+            }
+        else:
+            text = {"truncationMode": "NONE", "value": texts[0]}
+            settings = {"embeddingPurpose": "GENERIC_INDEX", "text": text, **sized("embeddingDimension")}
+            body = {"taskType": "SINGLE_EMBEDDING", "singleEmbeddingParams": settings}
+        return merge(body, extra)
+
+    def read(self, data: bytes) -> Embedded:
+        reply = codec.decode(data, codec.OBJECT)
+        if self._family == "titan":
+            found = [reply["embedding"]]
+        elif self._family == "cohere":
+            found = (
+                reply["embeddings"]["float"] if isinstance(reply["embeddings"], dict) else reply["embeddings"]
+            )
+        else:
+            found = [item["embedding"] for item in reply["embeddings"]]
+        tokens = msgspec.convert(reply.get("inputTextTokenCount"), int | None)
+        return Embedded([finite(vector) for vector in msgspec.convert(found, list[list[float]])], tokens)
+
+
+@embedder.register
+def _embedder(provider: Bedrock) -> Embedder | None:
+    family = re.search(r"(titan)-embed-(?:text|g1)|(cohere)\.embed|(nova).*embeddings", provider.model)
+    return BedrockEmbedder(provider, family[family.lastindex or 0]) if family else None
+
+
+@counter.register
+def _counter(provider: Bedrock) -> Counter:
+    """It takes a foundation model's id, and refuses that of an inference profile."""
+    model = re.sub(r"^(arn:.*:inference-profile/)?(us|us-gov|eu|apac|jp|au|ca|global)\.", "", provider.model)
+    fields = only("messages system toolConfig additionalModelRequestFields")
+    path = f"/model/{quote(model, safe='')}/count-tokens"
+    return Counter(path, lambda chat: {"input": {"converse": fields(chat)}}, "inputTokens")

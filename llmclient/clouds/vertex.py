@@ -4,20 +4,25 @@ import copy
 import math
 import re
 import time
+from collections.abc import Mapping, Sequence
 from datetime import UTC
 from typing import Any, ClassVar, Self, Unpack
 
+import msgspec
 from msgspec.structs import replace
 
+from llmclient import codec
 from llmclient.clouds.base import Cloud, host_label, is_on, path_segment, setting
 from llmclient.clouds.credentials import CloudAuthorizer, Identity, bearer, renewal_error
 from llmclient.core.http import HttpRequest
-from llmclient.errors import ConfigurationError, LlmError
+from llmclient.errors import ConfigurationError, ContextLengthError, LlmError
 from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.gemini import Gemini
 from llmclient.providers.base import Provider, ProviderOptions
+from llmclient.providers.lookups.counting import Counter, counter, only
+from llmclient.providers.lookups.embedding import Embedded, Embedder, embedder, finite
 from llmclient.providers.vendors import VENDORS, Endpoint, Vendor
-from llmclient.translate.quirks import CHAT_ONLY
+from llmclient.translate.quirks import ALL_MEDIA
 from llmclient.translate.request import Request
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -37,14 +42,19 @@ GEMINI = Vendor(
     "https://aiplatform.googleapis.com",
     url_variable="GOOGLE_VERTEX_BASE_URL",
     other_hosts=rf"{_IN_HOST.pattern}|aiplatform\.googleapis\.com",
-    quirks={"lacks": CHAT_ONLY},
+    quirks={"lacks": ("list_models",)},
     price_list="google",
 )
 CLAUDE = replace(
     GEMINI,
     format="anthropic",
     url_variable="ANTHROPIC_VERTEX_BASE_URL",
-    quirks={"lacks": CHAT_ONLY, "body": {"anthropic_version": "vertex-2023-10-16"}, "media_urls": ""},
+    quirks={
+        "lacks": ("list_models",),
+        "body": {"anthropic_version": "vertex-2023-10-16"},
+        "media_urls": "",
+        "inline_bytes": {"image/.+": 7_864_320, ALL_MEDIA: 22_500_000},
+    },
 )
 
 
@@ -223,3 +233,62 @@ def _default_url(region: str | None) -> str:
     if region in ("us", "eu"):
         return f"https://aiplatform.{region}.rep.googleapis.com"
     return GEMINI.base_url if region in (None, "global") else f"https://{region}-aiplatform.googleapis.com"
+
+
+class VertexEmbedder(Embedder):
+    """Gemini models embed through `embedContent`, one text at a time, and the rest through `predict`."""
+
+    def __init__(self, provider: VertexGemini) -> None:
+        super().__init__(provider)
+        self._resource = provider.model_path
+        self._predicts = not re.search("gemini|maas", provider.model.rpartition("/")[2])
+        self.most_texts, self.most_bytes = 250 if self._predicts else 1, 20_000
+
+    def path(self) -> str:
+        return f"/{self._resource}:{'predict' if self._predicts else 'embedContent'}"
+
+    def body(self, texts: Sequence[str], dimensions: int | None, extra: Mapping[str, Any]) -> dict[str, Any]:
+        size = {} if dimensions is None else {"outputDimensionality": dimensions}
+        settings = {"autoTruncate": False, **size, **extra}
+        if not self._predicts:
+            return {"content": {"parts": [{"text": texts[0]}]}, "embedContentConfig": settings}
+        # `extra_body` has the same names for every model, though `predict` wants two of them with each text.
+        each = {own: settings.pop(name) for name, own in _IN_INSTANCE.items() if name in settings}
+        return {"instances": [{"content": text, **each} for text in texts], "parameters": settings}
+
+    def read(self, data: bytes) -> Embedded:
+        reply = codec.decode(data, codec.OBJECT)
+        if self._predicts:
+            found = [prediction["embeddings"] for prediction in reply["predictions"]]
+            counts = [embedding.get("statistics", {}).get("token_count") for embedding in found]
+            was_cut = any([embedding.get("statistics", {}).get("truncated") for embedding in found])
+        else:
+            found, was_cut = [reply["embedding"]], bool(reply.get("truncated"))
+            counts = [reply.get("usageMetadata", {}).get("promptTokenCount")]
+        if was_cut:
+            raise ContextLengthError("the model cut a text that is too long for it", code="prompt_truncated")
+        vectors = [finite(msgspec.convert(embedding["values"], list[float])) for embedding in found]
+        return Embedded(vectors, None if None in counts else int(sum(counts)))
+
+
+_IN_INSTANCE = {"taskType": "task_type", "title": "title"}
+
+
+@embedder.register
+def _embedder(provider: VertexGemini) -> Embedder | None:
+    return VertexEmbedder(provider) if re.search("embed|e5-|endpoints/", provider.model) else None
+
+
+@counter.register
+def _gemini_counter(provider: VertexGemini) -> Counter:
+    fields = only("contents systemInstruction tools generationConfig")
+    return Counter(f"/{provider.model_path}:countTokens", fields, "totalTokens")
+
+
+@counter.register
+def _claude_counter(provider: VertexClaude) -> Counter:
+    """One route counts for every model, so the model is named in the body."""
+    fields = only("anthropic_version messages system tools tool_choice thinking output_config cache_control")
+    model = provider.model.rpartition("/")[2]
+    path = "/publishers/anthropic/models/count-tokens:rawPredict"
+    return Counter(path, lambda chat: {"model": model, **fields(chat)}, "input_tokens")

@@ -121,6 +121,12 @@ class Media(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         return f"Media({self.media_type!r}, {source})"
 
 
+class UploadedMedia(Media, frozen=True, tag="media"):
+    """Media that the client has put in one account's files. It is in requests only, never in a history."""
+
+    size: int = 0
+
+
 def sniff(data: bytes) -> str | None:
     """The media type that the first bytes show, if they show one."""
     return next((kind for start, kind in _SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
@@ -436,7 +442,7 @@ def _part_bytes(part: Part) -> int:
         case Text() | Reasoning():
             return text_bytes(part.text)
         case Media():
-            size = len(part.data or b"")
+            size = part.size if isinstance(part, UploadedMedia) else len(part.data or b"")
             return size if part.kind == "text" else _MEDIA_BYTES + (0 if part.kind == "image" else size // 20)
         case ToolCall():
             return text_bytes(part.name + codec.to_text(part.arguments))

@@ -336,6 +336,30 @@ class Embeddings(PlainData, frozen=True):
         return f"Embeddings({shape}, provider={self.provider!r}, model={self.model!r})"
 
 
+class RankedDocument(PlainData, frozen=True):
+    """One document, and its place in the list that was given. Each model has its own scale of scores."""
+
+    index: int
+    score: float
+    document: str
+
+
+class Reranking(PlainData, frozen=True):
+    """Documents by relevance, the best first."""
+
+    results: list[RankedDocument]
+    provider: str
+    model: str
+    usage: Usage
+    attempts: tuple[Attempt, ...]
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def cost(self) -> Decimal | None:
+        """US dollars over all attempts, or None if unknown."""
+        return total_cost(self.attempts)
+
+
 class ModelInfo(PlainData, frozen=True):
     """A model that a provider offers. What the provider does not say is None."""
 

@@ -180,6 +180,8 @@ def _block(part: Part, marked: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _source(media: Media) -> dict[str, Any]:
+    if media.file_id:
+        return {"type": "file", "file_id": media.file_id}
     if media.data is None:
         return {"type": "url", "url": media.url}
     if media.kind == "text":

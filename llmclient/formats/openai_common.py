@@ -115,6 +115,8 @@ class OpenAIEmbedder(Embedder):
         super().__init__(provider)
         if provider.vendor.name == "mistral":
             self.most_texts, self.most_bytes, self._dimensions = 128, 16_000, "output_dimension"
+        elif provider.vendor.name == "voyage":
+            self.most_texts, self.most_bytes, self._dimensions = 1000, 120_000, "output_dimension"
         elif provider.endpoint.host == "generativelanguage.googleapis.com":
             self.apply_gemini_limits()
         elif provider.vendor.hosted:
@@ -127,6 +129,8 @@ class OpenAIEmbedder(Embedder):
         body: dict[str, Any] = {"model": self.provider.model, "input": texts}
         if self._packed:
             body["encoding_format"] = "base64"
+        if self.provider.vendor.name == "voyage":
+            body["truncation"] = False
         if dimensions is not None:
             body[self._dimensions] = dimensions
         return merge(body, extra)

@@ -9,8 +9,9 @@ import msgspec
 from llmclient import codec
 from llmclient.core.http import Authorizer, Engine, clean_headers
 from llmclient.core.messages import ChatMessage, Text
+from llmclient.core.pickling import by_variable
 from llmclient.core.policies import Limits
-from llmclient.core.secrets import Key
+from llmclient.core.secrets import Key, body_secrets, header_secrets, secrets_in
 from llmclient.core.settings import (
     SETTINGS,
     Settings,
@@ -31,6 +32,7 @@ from llmclient.translate.history import (
     drop_stale_reasoning,
     fit_prefill,
     note_unless_cached,
+    unsupported,
 )
 from llmclient.translate.models import model_quirks
 from llmclient.translate.quirks import DEFAULTS, LateSystem, Quirks, layered
@@ -207,6 +209,26 @@ class Provider:
             _put(body, quirks["fields"][name], value)
         return body
 
+    def __copy__(self) -> Self:
+        """Without this, a copy would be made through the two methods below."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __getstate__(self) -> Any:
+        state = {name: value for name, value in vars(self).items() if name not in ("endpoint", "authorizer")}
+        headers = {**self.defaults.get("headers", {}).get(self.name, {}), **self.headers}
+        secrets = [
+            *secrets_in({}, self._given_url or ""),
+            *header_secrets(headers),
+            *body_secrets(self.extra_body),
+        ]
+        return by_variable(state, [self.api_key, *secrets])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._locate()
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model!r}, name={self.name!r}, base_url={self.base_url!r})"
 
@@ -267,6 +289,8 @@ def translate(
 
     Raises `UnsupportedError` if this provider cannot take the call, and `InvalidRequestError` if none could.
     """
+    if "generate" in quirks["lacks"]:
+        raise unsupported("a chat")
     request = Request(messages, stream, quirks, provider.issuer)
     request.live, request.format, request.model = live, provider.format, provider.model
     leading, rest = split_preamble(messages)

@@ -12,6 +12,7 @@ from llmclient.core.settings import WIRE_SETTINGS, ServiceTier
 from llmclient.errors import ConfigurationError
 from llmclient.translate.quirks import (
     ALL_LEVELS,
+    ALL_MEDIA,
     LEVELS,
     LOGPROBS,
     PENALTIES,
@@ -56,6 +57,8 @@ _OPENAI_HOME: Quirks = {
     "schema": "native",
     "refuses": ("top_k",),
     "openai_items": True,
+    "inline_bytes": {"application/pdf": 37_500_000, ALL_MEDIA: 384_000_000},
+    "uploads": "openai",
 }
 _NOT_STORED = {"store": False}  # Left out, the vendor may keep the conversation in its logs.
 # These only constrain tokens, so the model learns the schema from the prompt.
@@ -110,7 +113,12 @@ _ROWS = (
         ("ANTHROPIC_API_KEY",),
         "ANTHROPIC_BASE_URL",
         # With "auto" it uses priority capacity, if the account has any.
-        quirks={"service_tiers": {"auto": "auto", "priority": "auto", "default": "standard_only"}},
+        quirks={
+            "service_tiers": {"auto": "auto", "priority": "auto", "default": "standard_only"},
+            # Vendors state these limits for base64, which is a third larger.
+            "inline_bytes": {"image/.+": 7_864_320, ALL_MEDIA: 24_000_000},
+            "uploads": "anthropic",
+        },
         token_variable="ANTHROPIC_AUTH_TOKEN",
     ),
     OPENAI,
@@ -120,7 +128,11 @@ _ROWS = (
         "https://generativelanguage.googleapis.com",
         ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         "GOOGLE_GEMINI_BASE_URL",
-        quirks={"refuses": PENALTIES},
+        quirks={
+            "refuses": PENALTIES,
+            "inline_bytes": {"application/pdf": 50 * 2**20, ALL_MEDIA: 75_000_000},
+            "uploads": "gemini",
+        },
         home_quirks={"body": _NOT_STORED},
         price_list="google",
     ),
@@ -265,6 +277,10 @@ _ROWS = (
             "result_media": "",
             "file_ids": False,
         },
+    ),
+    _chat("cohere", "https://api.cohere.com/v2", {"lacks": ("generate", "embed", "list_models")}),
+    _chat(
+        "voyage", "https://api.voyageai.com/v1", {"lacks": ("generate", "list_models")}, price_list="voyageai"
     ),
     _chat(
         "hermes",

@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -168,6 +169,9 @@ class MemoryState:
         self._meters = MeterTable()
         self._accounts: dict[tuple[str, str], Account] = {}
         self._sweep_at = -math.inf
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # It counts in one process, so another starts from nothing.
 
     async def take(
         self, scope: AttemptScope, tokens: int, quote: Quote | None, last_resort: bool

@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, Unpack, overload
 
 from llmclient.calls.diagnostics import Health, OperationName
-from llmclient.calls.lookup import EmbedOptions, ListOptions
+from llmclient.calls.lookup import EmbedOptions, ListOptions, RerankOptions
 from llmclient.calls.options import Options
 from llmclient.calls.spending import Spend
 from llmclient.client import LlmClient
 from llmclient.core.policies import Timeouts
 from llmclient.core.prompt import Prompt
-from llmclient.core.response import Check, Embeddings, ModelInfo, Preview, Response
+from llmclient.core.response import Check, Embeddings, ModelInfo, Preview, Reranking, Response
 from llmclient.core.slips import REQUIRED
 from llmclient.state.memory import MemoryState
 from llmclient.sync.iterators import SyncBulk, SyncStream
@@ -161,6 +161,13 @@ class SyncLlmClient:
         read = list(texts) if isinstance(texts, Iterator) else texts  # In this thread, where it may belong.
         return self._run(lambda client: client.embed(read, dimensions, **options))
 
+    def rerank(
+        self, query: str, documents: Iterable[str], top_n: int | None = None, **options: Unpack[RerankOptions]
+    ) -> Reranking:
+        """Rank documents by how well they answer a query, the best first."""
+        read = list(documents) if isinstance(documents, Iterator) else documents
+        return self._run(lambda client: client.rerank(query, read, top_n, **options))
+
     def count_tokens(
         self, prompt: Prompt = REQUIRED, *, output: object = None, **options: Unpack[Options]
     ) -> int:
@@ -212,6 +219,9 @@ class SyncLlmClient:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._local().client._pickled_as(type(self))
 
     def _run(self, call: Callable[[LlmClient], Awaitable[T]]) -> T:
         client, portal = self._open()

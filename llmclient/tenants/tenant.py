@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from llmclient.core.pickling import by_variable
 from llmclient.core.policies import Budget, Limits
 from llmclient.core.secrets import Key
 from llmclient.errors import ConfigurationError, InvalidRequestError
@@ -53,6 +54,13 @@ class Tenant(msgspec.Struct, frozen=True):
 
     def __rich_repr__(self) -> list[tuple[str, object]]:
         return [("id", self.id)]  # The inherited one would put the keys in a rich traceback.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        credentials = by_variable(self.credentials, (self.credentials or {}).values())
+        return Tenant, (self.id, credentials, self.system, self.limits, self.budget, self.providers)
+
+    def __copy__(self) -> "Tenant":
+        return self  # It is frozen, and a copy made through `__reduce__` would hold references for its keys.
 
     def __hash__(self) -> int:
         return hash(self.id)

@@ -5,6 +5,7 @@ assistant turn is sent as the model takes it, and signed reasoning that follows 
 """
 
 import hashlib
+import math
 import re
 import zlib
 from collections import defaultdict, deque
@@ -25,6 +26,7 @@ from llmclient.core.messages import (
     Text,
     ToolCall,
     ToolResult,
+    UploadedMedia,
     as_content,
     is_blank,
     longest_mark,
@@ -33,6 +35,7 @@ from llmclient.core.messages import (
 from llmclient.core.openai_shape import ANTHROPIC, GOOGLE, MAKERS, OPENAI, OPENROUTER
 from llmclient.core.prompt import tagged
 from llmclient.errors import InvalidRequestError, UnsupportedError
+from llmclient.translate.quirks import ALL_MEDIA, Quirks
 from llmclient.translate.request import Request
 from llmclient.translate.system import name_in_text
 
@@ -280,7 +283,11 @@ def _check_media(request: Request, media: Media) -> Media:
         media = replace(media, media_type=real)
     if media.detail not in (None, "auto") and not quirks["image_detail"]:
         request.note_once("setting_dropped", "an image's detail was left out: this provider does not take it")
-    if media.file_id:
+    if isinstance(media, UploadedMedia):
+        if not re.fullmatch(quirks["media"], media.media_type):
+            raise unsupported(media.media_type)
+        request.note_once("media_uploaded", "media too large for a request was sent through the files API")
+    elif media.file_id:
         if not quirks["file_ids"] or not re.fullmatch(quirks["media"], media.media_type):
             raise unsupported("an OpenAI file id")
     elif media.url:
@@ -289,7 +296,30 @@ def _check_media(request: Request, media: Media) -> Media:
             raise unsupported(f"{media.media_type} by {scheme} URL, and this library fetches nothing itself")
     elif not re.fullmatch(quirks["media"], media.media_type):
         raise unsupported(media.media_type)
+    elif quirks["inline_bytes"]:
+        _check_size(request, media)
     return media
+
+
+def inline_limit(quirks: Quirks, media: Media) -> float:
+    """The most bytes that this part may have in a request, if it were the only one."""
+    limits = quirks["inline_bytes"].items()
+    return min(
+        [most for kind, most in limits if kind == ALL_MEDIA or re.fullmatch(kind, media.media_type)],
+        default=math.inf,
+    )
+
+
+def _check_size(request: Request, media: Media) -> None:
+    quirks, size = request.quirks, len(media.data or b"")
+    request.media_bytes += size
+    if size > (most := inline_limit(quirks, media)):
+        what = f"{media.media_type} of {size:,} bytes, but at most {most:,}"
+    elif request.media_bytes > (most := quirks["inline_bytes"].get(ALL_MEDIA, math.inf)):
+        what = f"more than {most:,} bytes of media in a request"
+    else:
+        return
+    raise unsupported(what + ("; upload=True sends it through the files API" if quirks["uploads"] else ""))
 
 
 def pair_results(request: Request, messages: list[ChatMessage]) -> list[ChatMessage]:

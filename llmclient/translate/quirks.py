@@ -15,7 +15,7 @@ LateSystem: TypeAlias = Literal["user", "native", "hoist"]
 class Quirks(TypedDict, total=False):
     """Pass any of these as an adapter's `quirks=`. Patterns are regular expressions, matched in full."""
 
-    # Which of "embed", "count_tokens" and "list_models" it lacks, though its format has them.
+    # The calls that it lacks, though its format has them, such as "embed" or "count_tokens".
     lacks: Sequence[str]
 
     # Conversation
@@ -87,6 +87,9 @@ class Quirks(TypedDict, total=False):
     result_media: str  # The same for those that a tool result may hold.
     assistant_media: str  # And for those that an assistant turn may hold.
     file_ids: bool
+    # The most bytes of media in a request: for one part, by a pattern for its type, and under "*" for all.
+    inline_bytes: Mapping[str, int]
+    uploads: Literal["", "openai", "anthropic", "gemini"]  # Whose files API it has.
     image_detail: bool
 
     # Bedrock's Converse format only
@@ -159,6 +162,8 @@ DEFAULTS: Quirks = {
     "result_media": "",
     "assistant_media": "",
     "file_ids": False,
+    "inline_bytes": {},
+    "uploads": "",
     "image_detail": False,
     "cache_points": (),
     "cache_ttl": False,
@@ -175,7 +180,8 @@ RARE_LEVELS = tuple(level for level in ALL_LEVELS if level not in LEVELS)
 PENALTIES = ("frequency_penalty", "presence_penalty")
 LOGPROBS = ("logprobs", "top_logprobs")
 WEB_IMAGES = r"image/(jpeg|png|gif|webp|\*)"
-CHAT_ONLY = ("embed", "count_tokens", "list_models")  # For `lacks`.
+ALL_MEDIA = "*"  # For `inline_bytes`.
+CHAT_ONLY = ("embed", "rerank", "count_tokens", "list_models")  # For `lacks`.
 
 
 def same_names(*names: str) -> dict[str, str]:

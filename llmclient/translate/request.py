@@ -29,6 +29,7 @@ class Request:
     echo: str = ""  # Text that the caller already has, and that the answer may start by repeating.
     limit_is_ours: bool = False  # The client chose `max_tokens`, and not the caller.
     argument_names: Mapping[str, dict[str, str]] = {}  # By tool: the caller's name for each renamed argument.
+    media_bytes: int = 0  # Of the media that are sent inline.
     size: int = 0  # Of the body, in bytes.
     live: bool = False  # The caller is given events as they come. `stream` is about the wire.
     keeps_frames: bool = False  # For `response.raw`.

@@ -54,6 +54,7 @@ def anything(request):
 ARGUMENTS = {
     **dict.fromkeys(["generate", "generate_stream", "count_tokens", "preview", "embed"], ("Hi",)),
     "generate_many": (["Hi"],),
+    "rerank": ("Hi", ["Hello"]),
     "list_models": (),
     "check": (),
 }

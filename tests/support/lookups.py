@@ -49,6 +49,9 @@ def look_up(request):
         return json_reply({"models": [{"name": prefix + name} for name in MODELS]})
     if path.endswith(("/embeddings", "/embed", ":batchEmbedContents")):
         return embeddings(request)
+    if path.endswith("/rerank"):  # The longest is the best.
+        ranked = enumerate(request.json["documents"])
+        return json_reply({"results": [{"index": at, "relevance_score": len(text)} for at, text in ranked]})
     if path.endswith(("/count_tokens", "/input_tokens", ":countTokens")):
         field = "totalTokens" if path.endswith(":countTokens") else "input_tokens"
         return json_reply({field: request.body.count(b" ") + 1})

@@ -4,8 +4,10 @@ import contextlib
 import os
 import threading
 import weakref
+from typing import Any
 
 from llmclient import runtime
+from llmclient.core.pickling import as_arguments
 from llmclient.errors import ConfigurationError
 from llmclient.state.interface import (
     UNCHECKED,
@@ -48,6 +50,11 @@ class RedisState:
         self.lines = WaitQueues(remote=True)
         self._lock = threading.RLock()
         self._begin()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_arguments(
+            self, self._address.url, prefix=self._prefix, timeout=self._timeout, lease=self._lease
+        )
 
     def __repr__(self) -> str:
         return f"RedisState({self._address.place!r}, prefix={self._prefix!r})"

@@ -12,9 +12,10 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from llmclient import runtime
+from llmclient.core.pickling import as_arguments
 from llmclient.database import Busy, Database, checked_path
 from llmclient.errors import ConfigurationError
 from llmclient.state import breaker
@@ -89,6 +90,9 @@ class SqliteState:
             self._file.read(lambda _: None)
         self._file.close()
         _states.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_arguments(self, self._file.path, timeout=self._timeout, lease=self._lease)
 
     def __repr__(self) -> str:
         return f"SqliteState({str(self._file.path)!r})"
