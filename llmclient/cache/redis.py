@@ -70,7 +70,7 @@ class RedisStore:
             self._url, retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)), **options
         )
         try:
-            server.cluster("keyslot", _PREFIX)
+            server.execute_command("CLUSTER", "SLOTS")  # type: ignore[no-untyped-call]
         except redis.ResponseError:  # It is no cluster.
             return server
         server.close()

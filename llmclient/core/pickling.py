@@ -42,7 +42,7 @@ def rebuild(kind: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict
 
 
 def by_variable(value: Any, secrets: Iterable[object]) -> Any:
-    """A copy of some settings for a pickle, with a reference for each text that holds one of these secrets."""
+    """A copy of some settings for a pickle, with a reference for each text that holds such a secret."""
     wanted = [secret.strip() for secret in secrets if isinstance(secret, str) and secret.strip()]
     values = {
         name: _value_of(name) for name in sorted(os.environ, key=lambda name: "KEY" not in name.upper())
