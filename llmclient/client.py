@@ -3,10 +3,11 @@
 import contextlib
 import math
 import os
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
+from llmclient import runtime
 from llmclient.calls.diagnostics import Health, OperationName, check_all, health_of
 from llmclient.calls.dispatch import Dispatcher, complete_chat
 from llmclient.calls.hooks import Hooks
@@ -272,25 +273,32 @@ class LlmClient:
         self,
         texts: str | Iterable[str] = REQUIRED,
         dimensions: int | None = None,
+        *,
+        array: bool = False,
         **options: Unpack[EmbedOptions],
     ) -> "Embeddings":
         """Get a vector for each text, all from one model: that of the first provider that can embed.
 
         Returns:
-            The vectors in the texts' order, with the usage and attempts of all the batches.
+            The vectors in the texts' order, with the usage and attempts of all the batches. With `array`,
+            `vectors` is one NumPy array of float32, with a row for each text.
 
         Raises:
             InvalidRequestError: A text is empty or not a string. Nothing was sent.
             ContextLengthError: A text is too long for the model.
             ProviderError: No provider with that model answered.
         """
-        from llmclient.calls.embedding import embed, read_texts
+        from llmclient.calls.embedding import as_asked, embed, import_numpy, read_texts
 
-        def perform(call: CallContext, texts: list[str]) -> Awaitable["Embeddings"]:
-            cache = self._dispatcher.cache_for(call)
-            return embed(call, read_texts(texts)) if cache is None else cache.embed(call, read_texts(texts))
+        async def perform(call: CallContext, given: list[str]) -> "Embeddings":
+            if call.options.get("array"):
+                await runtime.load_once(import_numpy)  # Before anything is paid for.
+            cache, texts = self._dispatcher.cache_for(call), read_texts(given)
+            return as_asked(call, await (embed(call, texts) if cache is None else cache.embed(call, texts)))
 
-        call = self._dispatcher.context("embed", {**options, "dimensions": dimensions})
+        call = self._dispatcher.context(
+            "embed", {**options, "dimensions": dimensions, "array": array or None}
+        )
         return await self._dispatcher.run("embed", call, read_texts(texts), perform)
 
     async def rerank(

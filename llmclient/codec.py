@@ -110,6 +110,8 @@ def to_plain(value: Any) -> Any:
         return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
+    if hasattr(value, "tolist"):  # An array, or one of NumPy's numbers.
+        return to_plain(value.tolist())
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, WrittenFloat):

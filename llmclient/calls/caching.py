@@ -250,7 +250,7 @@ class CachedCalls:
         from llmclient.calls.embedding import embed
 
         async def keep(batch: list[str], answer: Embeddings) -> None:
-            new = [_Vector(answer.provider, answer.model, vector) for vector in answer.vectors]
+            new = [_Vector(answer.provider, answer.model, list(vector)) for vector in answer.vectors]
             found.update(zip(batch, new, strict=True))
             await self._cache.put({keys[text]: msgspec.msgpack.encode(found[text]) for text in batch})
 

@@ -2,9 +2,12 @@
 
 import math
 import re
+from array import array
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, cast
 
 import anyio
+from msgspec.structs import replace
 
 from llmclient import errors
 from llmclient.calls.chat import TEMPLATE_TOKENS, TURN_TOKENS
@@ -15,6 +18,7 @@ from llmclient.chain.run import Run
 from llmclient.core.messages import text_bytes
 from llmclient.core.response import NO_USAGE, Embeddings, Usage
 from llmclient.errors import ContextLengthError, LlmError, ProviderError
+from llmclient.extras import needs_extra
 from llmclient.providers.decoder import malformed
 from llmclient.providers.lookups.embedding import Embedder, embedder_of
 from llmclient.providers.report import ReplyReport, check_prompt_was_read
@@ -108,7 +112,8 @@ class _Embed(Lookup[Embeddings]):
                 self._texts, len(request.body), report.usage, is_one_prompt=len(vectors) == 1
             )
         model = report.model or target.provider.model
-        return Embeddings(vectors, target.name, model, report.usage, (), tuple(request.notes))
+        # The rows stay as they were read until `as_asked` gives them their final form.
+        return Embeddings(cast(Any, vectors), target.name, model, report.usage, (), tuple(request.notes))
 
 
 async def embed(
@@ -144,6 +149,24 @@ async def embed(
     usage = NO_USAGE if NO_USAGE in counts else sum(counts, NO_USAGE)  # A part would pass for the whole.
     notes = tuple(dict.fromkeys(note for answer in answers for note in answer.notes))
     return Embeddings(vectors, answers[-1].provider, answers[-1].model, usage, tuple(call.attempts), notes)
+
+
+def as_asked(call: CallContext, result: Embeddings) -> Embeddings:
+    """The result with its vectors as lists of floats or, with `array=True`, as one array."""
+    rows: list[Any] = result.vectors
+    if not call.options.get("array"):
+        return replace(result, vectors=[row.tolist() if isinstance(row, array) else row for row in rows])
+    numpy = import_numpy()
+    matrix = numpy.empty((len(rows), len(rows[0]) if rows else 0), numpy.float32)
+    for index, row in enumerate(rows):
+        matrix[index] = row
+    return replace(result, vectors=matrix)
+
+
+def import_numpy() -> Any:
+    with needs_extra("numpy", "embed(array=True)"):
+        import numpy
+    return numpy
 
 
 def read_texts(given: object, what: str = "text") -> list[str]:

@@ -16,7 +16,7 @@ from llmclient.chain.run import Run
 from llmclient.core.messages import ChatMessage
 from llmclient.core.policies import Timeouts
 from llmclient.core.response import ModelInfo, Usage
-from llmclient.core.settings import COUNT, Option, merge
+from llmclient.core.settings import BOOLEAN, COUNT, Option, merge
 from llmclient.errors import InvalidResponseError, ProviderError
 from llmclient.providers.base import translate
 from llmclient.providers.decoder import BodyDecoder, malformed, read_json
@@ -60,7 +60,10 @@ class EmbedOptions(RerankOptions, total=False):
 
 LIST_OPTIONS = {name: OPTIONS[name] for name in ListOptions.__annotations__}
 RERANK_OPTIONS = {name: OPTIONS[name] for name in RerankOptions.__annotations__} | {"top_n": Option(COUNT)}
-EMBED_OPTIONS = {name: OPTIONS[name] for name in EmbedOptions.__annotations__} | {"dimensions": Option(COUNT)}
+EMBED_OPTIONS = {name: OPTIONS[name] for name in EmbedOptions.__annotations__} | {
+    "dimensions": Option(COUNT),
+    "array": Option(BOOLEAN),
+}
 
 
 class Lookup(Operation[T]):

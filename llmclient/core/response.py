@@ -332,7 +332,7 @@ class Embeddings(PlainData, frozen=True):
         return total_cost(self.attempts)
 
     def __repr__(self) -> str:
-        shape = f"{len(self.vectors)} x {len(self.vectors[0]) if self.vectors else 0}"
+        shape = f"{len(self.vectors)} x {len(self.vectors[0]) if len(self.vectors) else 0}"
         return f"Embeddings({shape}, provider={self.provider!r}, model={self.model!r})"
 
 

@@ -153,14 +153,14 @@ class OpenAIEmbedder(Embedder):
         return False
 
 
-def _unpack(packed: bytes) -> list[float]:
-    """From little-endian 32-bit floats."""
+def _unpack(packed: bytes) -> Sequence[float]:
+    """From little-endian 32-bit floats. They become Python floats only if the caller wants lists."""
     numbers = array("f", packed)
     if sys.byteorder == "big":
         numbers.byteswap()
     # NaN and infinity have one of two high bytes, and looking for those is far quicker than adding up.
     high = packed[3::4]
-    return finite(numbers.tolist()) if 0x7F in high or 0xFF in high else numbers.tolist()
+    return finite(numbers) if 0x7F in high or 0xFF in high else numbers
 
 
 def list_openai_models(provider: Provider) -> Lister:

@@ -155,11 +155,13 @@ class SyncLlmClient:
         self,
         texts: str | Iterable[str] = REQUIRED,
         dimensions: int | None = None,
+        *,
+        array: bool = False,
         **options: Unpack[EmbedOptions],
     ) -> Embeddings:
         """Get a vector for each text, all from one model."""
         read = list(texts) if isinstance(texts, Iterator) else texts  # In this thread, where it may belong.
-        return self._run(lambda client: client.embed(read, dimensions, **options))
+        return self._run(lambda client: client.embed(read, dimensions, array=array, **options))
 
     def rerank(
         self, query: str, documents: Iterable[str], top_n: int | None = None, **options: Unpack[RerankOptions]

@@ -307,3 +307,12 @@ async def test_a_redis_that_never_answers_is_a_miss_and_slows_one_call(serve, ca
 def test_wrong_arguments_are_named(arguments):
     with pytest.raises(ConfigurationError, match="ResponseCache"):
         ResponseCache(**{"location": "cache.db", **arguments})
+
+
+async def test_vectors_come_as_one_array_stored_or_not(serve, client_of, engine):
+    client = client_of(CHAT.provider(serve(look_up)), engine=engine)
+    for mode in (False, True, True):
+        result = await client.embed(["a", "b"], array=True, response_cache=mode)
+        assert (result.vectors.shape, result.vectors.dtype.name) == ((2, 4), "float32")
+        assert result.to_dict()["vectors"] == [vector("a"), vector("b")] and "2 x 4" in repr(result)
+    assert (await client.embed([], array=True)).vectors.shape == (0, 0)

@@ -14,7 +14,7 @@ _LEAST_GEMINI_WINDOW = 2048
 
 
 class Embedded(NamedTuple):
-    vectors: list[list[float]]  # In the order of the request's texts.
+    vectors: Sequence[Sequence[float]]  # In the order of the request's texts.
     tokens: int | None = None
     model: str | None = None
 
@@ -65,7 +65,7 @@ def embedder_of(provider: Provider) -> Embedder | None:
     return None if "embed" in provider.quirks["lacks"] else embedder(provider)
 
 
-def finite(vector: list[float]) -> list[float]:
+def finite(vector: Sequence[float]) -> Sequence[float]:
     if not math.isfinite(sum(vector)):
         raise malformed("the reply has a vector with NaN or infinity in it", BAD_ANSWER)
     return vector
