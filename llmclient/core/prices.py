@@ -65,6 +65,7 @@ class PriceSource(msgspec.Struct, frozen=True):
     own: Price | None = None
     fixed: bool = False  # The user named the model to price it as.
     by_served_model: tuple[tuple[str, Price], ...] = ()  # For a deployment, whose reply names the model.
+    batch_share: Decimal | None = None  # For a vendor's batch: its share of the price, if none is listed.
 
     def is_given(self, served_model: str | None) -> bool:
         """Whether the user has said what this model costs."""
@@ -84,18 +85,23 @@ class PriceSource(msgspec.Struct, frozen=True):
         fresh, made = max(0, usage.input_tokens - read - written), max(0, usage.output_tokens or 0)
         thought = min(made, max(0, usage.reasoning_tokens or 0))
         rates: _Rates | None = None
+        share = self.batch_share
         if (own := self.own or dict(self.by_served_model).get(served_model or "")) is not None:
             rates = (*msgspec.structs.astuple(own), own.output, own.cache_write, 0)
         elif self.vendor is not None:
             # The model that answered comes first: an alias or a deployment name can stand for anything.
             for model in (self.model,) if self.fixed or not served_model else (served_model, self.model):
-                rates = rates or _listed_rates(self.vendor, model, at, fresh + read + written, tier)
+                listed = functools.partial(_listed_rates, self.vendor, model, at, fresh + read + written)
+                if (rates := listed(tier if share is None else None)) is not None:
+                    if share is not None and (in_batch := listed("batch")) != rates:
+                        rates, share = in_batch, None
+                    break
         if rates is None:
             return None
         for_hour = min(written, max(0, hour_writes))
         counts = (fresh, made - thought, read, written - for_hour, thought, for_hour, _MILLION // 1000)
         with localcontext(EXACT):
-            return sum(map(operator.mul, rates, counts), Decimal(0)) / _MILLION
+            return sum(map(operator.mul, rates, counts), Decimal(0)) * (share or 1) / _MILLION
 
 
 def _listed_rates(vendor: str, model: str, at: float, prompt_tokens: int, tier: str | None) -> _Rates | None:
@@ -105,7 +111,8 @@ def _listed_rates(vendor: str, model: str, at: float, prompt_tokens: int, tier: 
     entry = _find(vendor, model, get_snapshot().timestamp)
     if entry is None:
         return None
-    listed = vars(entry.get_prices(datetime.fromtimestamp(at, UTC), {"service_tier": tier} if tier else None))
+    terms = {"processing" if tier == "batch" else "service_tier": tier} if tier else None
+    listed = vars(entry.get_prices(datetime.fromtimestamp(at, UTC), terms))
     if listed.get("input_mtok") is None and any(listed.values()):
         return None  # It is sold by the page or the hour. One with no prices at all is free.
 
