@@ -174,7 +174,8 @@ class ToolRunner:
             raise TimeoutError(f"it gave no answer in {timeout:g} s")
         if isinstance(answer, Approved | Denied | ToolResult):
             return await self._carry_out(answer, call)
-        return None if answer or tool.function is None else work
+        # None is pending too, since it is what a function gives when its author forgot to return.
+        return None if answer or answer is None or tool.function is None else work
 
     async def _carry_out(self, decision: Decision, call: ToolCall) -> Plan:
         if (result := decided_result(decision, call)) is not None:

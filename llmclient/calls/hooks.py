@@ -15,7 +15,7 @@ from llmclient.core.messages import ChatMessage, Text, map_text
 from llmclient.core.output import Mismatch
 from llmclient.core.plain import EMPTY, FrozenDict
 from llmclient.core.prompt import read_prompt, to_messages
-from llmclient.core.response import Embeddings, Note, Reranking, Response
+from llmclient.core.response import Attempt, Embeddings, Note, Reranking, Response
 from llmclient.core.settings import nearest
 from llmclient.errors import ConfigurationError, LlmError, OutputValidationError, ProviderError
 from llmclient.tenants.tenant import Tenant
@@ -50,6 +50,7 @@ class Call(msgspec.Struct, frozen=True):
     metadata: Mapping[str, Any] = EMPTY
     stream: bool = False
     preview: bool = False  # It comes from `preview`, so nothing will be sent.
+    attempts: tuple[Attempt, ...] = ()  # In `ended`, all that were made, even if a hook refused the answer.
 
     def replace(self, **fields: Any) -> Self:
         """A copy with other `messages`, `texts`, `options`, `tenant` or `metadata`."""
@@ -190,7 +191,7 @@ class HookedCall:
                 hook.after is not None
                 and (value := await call_hook(hook.after, self.call, result)) is not None
             ):
-                result = self._checked(hook, "after", value, "None or response.replace(...)")
+                result = self._checked(hook, "after", value, "None")
         return result
 
     def end(self, outcome: object) -> None:
@@ -201,9 +202,10 @@ class HookedCall:
         if isinstance(outcome, BaseException) and not isinstance(outcome, Exception):
             outcome = self.cancellation()
         for hook in self.hooks.all:
-            if hook.ended is not None and (
-                ending := notify_caller(f"{hook.name}.ended", None, hook.ended, self.call, outcome)
-            ):
+            if hook.ended is None:
+                continue
+            call = replace(self.call, attempts=tuple(self.context.attempts))
+            if ending := notify_caller(f"{hook.name}.ended", None, hook.ended, call, outcome):
                 self._endings = [*self._endings, ending]
                 self.hooks.unfinished.add(ending)
                 ending.add_done_callback(self.hooks.unfinished.discard)
@@ -232,9 +234,13 @@ class HookedCall:
 
     def _take(self, hook: Hook, value: object) -> Any:
         if not isinstance(value, Call):
-            return self._checked(hook, "before", value, "None, call.replace(...) or a finished response")
+            return self._checked(hook, "before", value, "None, call.replace(...)")
         if (value.id, value.operation) != (self.call.id, self.call.operation):
             raise wrong_return(hook, "before", value, "a copy of the call that it was given")
+        if len(value.texts) != len(self.call.texts):  # The caller matches results to texts by position.
+            raise ConfigurationError(
+                f"{hook.name}.before changed the number of texts: it may only reword them"
+            )
         if (value.options, value.tenant, value.metadata) != (
             self.call.options,
             self.call.tenant,
@@ -248,7 +254,8 @@ class HookedCall:
     def _checked(self, hook: Hook, method: str, value: Any, wanted: str) -> Any:
         # A guard that returns False means to refuse, and that must not pass for a count.
         if isinstance(value, bool) or not isinstance(value, _RESULTS[self.call.operation]):
-            raise wrong_return(hook, method, value, f"{wanted}, or raise")
+            result = f"the result of {self.call.operation}, which is {_RESULTS[self.call.operation].__name__}"
+            raise wrong_return(hook, method, value, f"{wanted} or {result}; or raise")
         return self.with_output(value) if isinstance(value, Response) else value
 
 

@@ -101,15 +101,14 @@ class _Filter:
         return [given, *events] if type(given) is RestartEvent and given not in events else events
 
     async def _finish(self, response: Response[Any]) -> Response[Any]:
-        if (judged := await self._hooked.after(response, [self._hook])) is not response:
-            return judged  # type: ignore[no-any-return]
         if self._passed.calls != self._given.calls:
             parts = [part for part in response.message.parts if not isinstance(part, ToolCall)]
             content = as_content([*parts, *self._passed.calls]) or ""
             response = response.replace(message=ChatMessage("assistant", content))
         if self._passed.text != self._given.text:
             response = response.replace(content=self._passed.text)
-        return self._hooked.with_output(response)
+        judged: Response[Any] = await self._hooked.after(self._hooked.with_output(response), [self._hook])
+        return judged
 
 
 class _Hold:

@@ -333,10 +333,10 @@ def as_content(parts: Sequence[Part]) -> str | Sequence[Part]:
 
 
 def map_text(message: ChatMessage, change: Callable[[str], str]) -> ChatMessage:
-    """A copy in which `change` has been applied to every text. Ids and names stay as they are."""
-    if isinstance(message.content, str):
-        return replace(message, content=change(message.content))
-    return replace(message, content=tuple([_map_part(part, change) for part in message.parts]))
+    """A copy in which `change` has been applied to every text. Ids and tools' names stay as they are."""
+    content = message.content
+    changed = change(content) if isinstance(content, str) else [_map_part(p, change) for p in message.parts]
+    return ChatMessage(message.role, changed, message.name and change(message.name))
 
 
 def _map_part(part: Part, change: Callable[[str], str]) -> Part:
@@ -369,7 +369,7 @@ def _map_part(part: Part, change: Callable[[str], str]) -> Part:
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _map_strings(item, change) for key, item in value.items()}
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [_map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value

@@ -41,6 +41,8 @@ _ANYWHERE = {
     **_each("fallbacks model_list", "give the client a chain: LlmClient(['vendor:model', 'vendor:backup'])"),
     "drop_params": "leave it out: what a provider does not take is always left out, with a note",
     "custom_llm_provider": "the vendor goes before the model, as in 'vendor:model'",
+    "caching": "give the client response_cache=ResponseCache(path)",
+    **_each("callbacks success_callback failure_callback guardrails", "give the client hooks=[...]"),
     "mock_response": "use llmclient.testing.FakeProvider",
 }
 
@@ -48,7 +50,7 @@ IN_A_CALL = {
     **_ANYWHERE,
     **{slip: f"pass {ours}=" for slip, ours in _RENAMED.items()},
     **_each("messages input contents", "pass it as the first argument, with no keyword"),
-    **_each("retries breaker on_attempt prices state", "it belongs to the client"),
+    **_each("retries breaker on_attempt prices state hooks", "it belongs to the client"),
     **_each("max_retries num_retries", "it belongs to the client, as retries="),
     **_each("config generation_config options model_kwargs", "pass each setting as a keyword of its own"),
     **_each("n candidate_count", "a call has one answer; for several, call generate_many"),

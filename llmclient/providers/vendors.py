@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import msgspec
 
-from llmclient.core.settings import WIRE_SETTINGS, ServiceTier
+from llmclient.core.settings import ServiceTier
 from llmclient.errors import ConfigurationError
 from llmclient.translate.quirks import (
     ALL_LEVELS,
@@ -50,7 +50,11 @@ def _chat(name: str, base_url: str, quirks: Quirks | None = None, **more: Any) -
     return Vendor(name, "openai-chat", base_url, (key,), url, quirks=quirks or {}, **more)
 
 
-CHAT_FIELDS = same_names(*WIRE_SETTINGS, "parallel_tool_calls")
+CHAT_FIELDS = same_names(
+    *"max_tokens temperature top_p top_k stop seed service_tier parallel_tool_calls".split(),
+    *PENALTIES,
+    *LOGPROBS,
+)
 _OPENAI_HOME: Quirks = {
     "late_system": "native",
     "alternate": False,

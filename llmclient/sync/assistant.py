@@ -159,5 +159,7 @@ class SyncReplyStream(Generic[T_co]):
     def _end(self) -> None:
         try:
             self._portal.call(lambda: self._portal.flushed(self._loop.aclose))
-        except LlmError:  # The client is closed, or this is an `async` callback on its loop.
+        except LlmError as error:  # The client is closed, or this is an `async` callback on its loop.
+            if isinstance(error, ClientClosedError):
+                self._portal.join()  # The turns are complete only once the loop has ended its tools.
             self._portal.call_soon(self._loop.stop)

@@ -66,6 +66,7 @@ async def test_it_judges_the_values_that_the_tool_would_get(scripted):
     def rule(call, context):
         seen.append((dict(call.arguments), context.tenant.id, context.deps))
         call.arguments.pop("to")
+        return False
 
     seen, written = [], {"to": "Oban", "force": "yes", "fee": "19.90", "cargo": {}}
     ships = tool(functools.partial(ship, "secret", own="secret"), approval=rule)
@@ -74,6 +75,12 @@ async def test_it_judges_the_values_that_the_tool_would_get(scripted):
     validated = {"to": "Oban", "force": True, "fee": Decimal("19.90"), "cargo": {"tons": 5}, "speed": "fast"}
     assert seen == [(validated, "acme", 7)]
     assert (reply.messages[0].tool_calls[0].arguments, results(reply.messages)[0].text) == (written, "5")
+
+
+async def test_a_function_that_forgets_to_return_lets_nothing_through(scripted):
+    ledger = Ledger()
+    assistant, _ = scripted(OBAN, tools=[tool(ledger.book, approval=lambda call: None)])
+    assert ((await assistant.reply("Hi")).finish_reason, ledger.booked) == ("input_required", [])
 
 
 async def stalls(call):

@@ -88,7 +88,7 @@ def test_every_plain_function_runs_in_the_callers_transaction(blocking, stream):
     database = sqlite3.connect(":memory:")
     database.execute("create table log (what)")
     calls = [ToolCall("", "book", {"port": "Oban"})] * 2
-    assistant, _ = blocking(*calls, "Yes.", tools=[tool(book, approval=lambda call: log("approval"))])
+    assistant, _ = blocking(*calls, "Yes.", tools=[tool(book, approval=lambda call: log("approval", False))])
     options = {"summarize": lambda turns: log("summary", "So."), "accept": lambda r: log("accept", True)}
     assert reply_to(assistant, stream, max_context_tokens=1000, **options).content == "Yes."
     logged = [what for [what] in database.execute("select what from log")]

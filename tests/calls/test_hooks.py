@@ -129,9 +129,9 @@ async def test_map_text_leaves_no_text_out(serve, wire, stream):
     server = serve(wire.answer("Hello"))
     client = LlmClient(wire.provider(server), hooks=[Hook(before=lambda call: call.map_text(hide))])
     history = [
-        ChatMessage("user", ["A secret", Media.from_bytes(b"a secret file", "text/plain")]),
+        ChatMessage("user", ["A secret", Media.from_bytes(b"a secret file", "text/plain")], name="secret"),
         ChatMessage(
-            "assistant", ["secret", ToolCall.parse("call_1", "f", '{"a": [{"b": "secret"}], "n": 1.50}')]
+            "assistant", ["secret", ToolCall.parse("call_1", "f", '{"a": [{"secret": "secret"}], "n": 1.50}')]
         ),
         ChatMessage("tool", [ToolResult("call_1", {"found": "secret"})]),
     ]
@@ -365,3 +365,27 @@ async def test_what_a_hook_gives_is_checked_as_a_callers_is(stream):
         client = LlmClient(fake_of("a"), hooks=[Hook(before=lambda call, c=change: call.replace(**c))])
         with pytest.raises(InvalidRequestError, match=message):
             await ask(client, stream=stream)
+
+
+async def test_after_gets_what_the_same_hooks_event_let_through():
+    def event(call, event):
+        return [] if event.type == "tool_call" else hide_event(call, event)
+
+    hook = Hook(event=event, after=lambda call, response: response.replace(content=response.content.strip()))
+    client = LlmClient(fake_of(["a secret", ToolCall("call_1", "f", {})]), hooks=[hook])
+    response = await ask(client, stream=True)
+    assert (response.content, response.tool_calls) == ("a ***", ())
+
+
+async def test_ended_has_the_attempts_of_a_refused_answer(stream):
+    calls = []
+    client = LlmClient(fake_of("a"), hooks=[Hook(after=refuse, ended=lambda call, _: calls.append(call))])
+    with pytest.raises(Refused):
+        await ask(client, stream=stream)
+    assert [attempt.outcome for attempt in calls[0].attempts] == ["answered"]
+
+
+async def test_a_hook_cannot_shift_texts_against_their_results():
+    client = LlmClient(fake_of(), hooks=[Hook(before=lambda call: call.replace(texts=call.texts[1:]))])
+    with pytest.raises(ConfigurationError, match="number of texts"):
+        await client.embed(["a", "b"])
