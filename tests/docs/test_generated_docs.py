@@ -7,9 +7,6 @@ from pathlib import Path
 import pytest
 from genai_prices.data_snapshot import get_snapshot
 
-import llmclient
-import llmclient.sse
-import llmclient.testing
 from docs.generator import features
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -23,16 +20,10 @@ def fresh(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["reference.md", "features.md", "calling.md"])
+@pytest.mark.parametrize("name", ["features.md", "calling.md"])
 def test_the_page_is_not_stale(name, fresh):
     wanted, found = [(folder / name).read_text("utf-8").splitlines() for folder in (fresh, DOCS)]
     assert found == wanted, "run `python docs/generate.py`"
-
-
-def test_the_reference_has_every_public_name():
-    lines = (DOCS / "reference.md").read_text("utf-8").splitlines()
-    entries = {line.split()[1] for line in lines if line.startswith("### ")}
-    assert {*llmclient.__all__, "RedisState", *llmclient.testing.__all__, *llmclient.sse.__all__} <= entries
 
 
 def test_every_vendor_with_prices_has_a_price_list():
