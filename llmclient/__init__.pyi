@@ -19,7 +19,6 @@ from .assistant.values import (
     ReplyEvent as ReplyEvent,
     ToolContext as ToolContext,
     ToolError as ToolError,
-    ToolProgressEvent as ToolProgressEvent,
 )
 from .cache import ResponseCache as ResponseCache
 from .calls.hooks import Call as Call
@@ -31,7 +30,9 @@ from .state.sqlite import SqliteState as SqliteState
 from .catalog import provider as provider
 from .client import LlmClient as LlmClient
 from .clouds.bedrock import Bedrock as Bedrock
+from .core.citations import Citation as Citation
 from .core.events import (
+    CitationEvent as CitationEvent,
     CustomEvent as CustomEvent,
     DoneEvent as DoneEvent,
     Event as Event,
@@ -40,13 +41,18 @@ from .core.events import (
     RestartEvent as RestartEvent,
     TextEvent as TextEvent,
     ToolCallEvent as ToolCallEvent,
+    ToolProgressEvent as ToolProgressEvent,
 )
 from .core.http import Engine as Engine, HttpReply as HttpReply, HttpRequest as HttpRequest
 from .core.messages import (
     ChatMessage as ChatMessage,
+    Document as Document,
     Media as Media,
     Part as Part,
+    ProviderToolCall as ProviderToolCall,
+    ProviderToolResult as ProviderToolResult,
     Reasoning as Reasoning,
+    SearchResult as SearchResult,
     Text as Text,
     ToolCall as ToolCall,
     ToolResult as ToolResult,
@@ -58,6 +64,13 @@ from .core.prompt import (
     format_history_as_prompt as format_history_as_prompt,
     to_messages as to_messages,
     to_openai as to_openai,
+)
+from .core.provider_tools import (
+    CodeExecution as CodeExecution,
+    Location as Location,
+    ProviderTool as ProviderTool,
+    WebFetch as WebFetch,
+    WebSearch as WebSearch,
 )
 from .core.response import (
     Attempt as Attempt,

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import re
+from bisect import bisect_left
 from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -15,8 +16,17 @@ import anyio
 
 from llmclient import errors, runtime
 from llmclient.assistant.assistant import ReplyStream
-from llmclient.assistant.values import InputRequiredEvent, ReplyDoneEvent, ToolProgressEvent
-from llmclient.core.events import CustomEvent, DoneEvent, PartialEvent, RestartEvent, TextEvent
+from llmclient.assistant.values import InputRequiredEvent, ReplyDoneEvent
+from llmclient.core.citations import Citation
+from llmclient.core.events import (
+    CitationEvent,
+    CustomEvent,
+    DoneEvent,
+    PartialEvent,
+    RestartEvent,
+    TextEvent,
+    ToolProgressEvent,
+)
 from llmclient.core.policies import is_seconds
 from llmclient.errors import InvalidRequestError, LlmError
 from llmclient.runtime import Runtime
@@ -29,6 +39,7 @@ Source: TypeAlias = Stream[Any] | ReplyStream[Any]
 _HEARTBEAT = ": heartbeat\n\n"
 _GATEWAY_TOOL = re.compile(r"(?:\w+\.)?tool\.(progress|started|completed)")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_WIDE = re.compile("[\U00010000-\U0010ffff]")
 _ENDED = ("completed", "done", "failed", "error")
 
 log = logging.getLogger("llmclient")
@@ -73,19 +84,55 @@ def public_error(error: BaseException) -> PublicError:
     return next((public for kind, public in _KINDS.items() if isinstance(error, kind)), _INTERNAL)
 
 
-def _event_frame(event: object, source: Source, output: bool) -> str:
+class _SentText:
+    """The text that a browser has been sent. JavaScript counts a character such as an emoji as two."""
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []  # Those that are not yet counted.
+        self._length = 0
+        self._wide: list[int] = []  # The index of each such character.
+
+    def start_over(self, text: str) -> None:
+        self.pieces, self._length, self._wide = [text], 0, []
+
+    def offset(self, index: int) -> int:
+        new, self.pieces = "".join(self.pieces), []
+        self._wide += [self._length + found.start() for found in _WIDE.finditer(new)]
+        self._length += len(new)
+        return index + bisect_left(self._wide, index)
+
+
+def _earlier_text(source: Source) -> str:
+    """Of an assistant's finished steps."""
+    earlier = source.messages if isinstance(source, ReplyStream) else []
+    return "".join(turn.text for turn in earlier if turn.role == "assistant")
+
+
+def _citation_frame(citation: Citation, source: Source, sent: _SentText) -> str:
+    """Its span indexes all the text that was sent. Only a web URL is sent, since a page will link to it."""
+    before = len(_earlier_text(source))
+    start, end = (None if at is None else sent.offset(before + at) for at in (citation.start, citation.end))
+    url = citation.url if re.match("https?://", citation.url or "", re.IGNORECASE) else None
+    fields = {name: getattr(citation, name) for name in ("title", "quote", "document", "page")}
+    return _frame("citation", start=start, end=end, url=url, **fields)
+
+
+def _event_frame(event: object, source: Source, output: bool, sent: _SentText) -> str:
     """The frame for an event, or "" if it is not sent. It is ASCII, so it has no stray line separator."""
     if type(event) is TextEvent:  # This runs for every token, and is much cheaper than `_frame`.
+        sent.pieces.append(event.text)
         return f'event: text\ndata: {{"type":"text","text":{encode_basestring_ascii(event.text)}}}\n\n'
     match event:
         case ToolProgressEvent(call_id, name, state, is_error):
             return _frame("tool_progress", call_id=call_id, name=name, state=state, is_error=is_error)
+        case CitationEvent(citation):
+            return _citation_frame(citation, source, sent)
         case InputRequiredEvent(call):
             return _frame("input_required", call_id=call.id, name=call.name, arguments=call.arguments)
         case RestartEvent():
             # An assistant restarts only the step that failed, so the earlier steps' text is kept.
-            earlier = source.messages if isinstance(source, ReplyStream) else []
-            return _frame("restart", keep="".join(turn.text for turn in earlier if turn.role == "assistant"))
+            sent.start_over(keep := _earlier_text(source))
+            return _frame("restart", keep=keep)
         case PartialEvent(value) if output:
             return _frame("partial", value=_as_json(value))
         case DoneEvent(response) | ReplyDoneEvent(response):
@@ -165,11 +212,11 @@ class _Relay:
         await self._end.wait()
 
     async def _read(self) -> None:
-        source, frames = self._source, self._frames
+        source, frames, sent = self._source, self._frames, _SentText()
         cancelled = anyio.get_cancelled_exc_class()
         try:
             async for event in source:
-                if (text := _event_frame(event, source, self._output)) and not self._stopped:
+                if (text := _event_frame(event, source, self._output, sent)) and not self._stopped:
                     frames.append(text)
                     self._has_frames.set()
                     if event.type == "done":

@@ -12,8 +12,15 @@ from msgspec.structs import replace
 
 from llmclient import codec
 from llmclient.assistant.decisions import is_users_turn
-from llmclient.assistant.results import LEFT_OUT, cleared, truncate_result, with_notice
-from llmclient.core.messages import ChatMessage, ToolResult, message_bytes, text_bytes
+from llmclient.assistant.results import LEFT_OUT, cleared, result_bytes, truncate_result, with_notice
+from llmclient.core.messages import (
+    ChatMessage,
+    Part,
+    ProviderToolCall,
+    ProviderToolResult,
+    ToolResult,
+    message_bytes,
+)
 from llmclient.core.response import Note
 
 Summarize: TypeAlias = Callable[[list[ChatMessage]], Awaitable[str]]
@@ -172,6 +179,7 @@ class HistoryWindow:
     def _drop_steps(self, tokens: float) -> bool:
         """Leave out old steps, each with its results, and say whether there were any. Other turns stay."""
         before = self._count
+        calls: dict[str, ProviderToolCall] = {}  # Of the provider's own tools, in the steps left out.
         while self._dropped_to < self._last_step:
             message = self._turns[self._dropped_to]
             assert message is not None
@@ -180,8 +188,24 @@ class HistoryWindow:
             if message.role == "tool" or message.tool_calls:
                 self._count -= 1
                 self._put(self._dropped_to, None)
+                calls |= {part.id: part for part in message.parts if isinstance(part, ProviderToolCall)}
             self._dropped_to += 1
+        if calls:
+            self._keep_with_results(calls)
         return self._count < before
+
+    def _keep_with_results(self, calls: dict[str, ProviderToolCall]) -> None:
+        """Such a call can have its result in the next step. If that is kept, the call moves there."""
+        message = self._turns[self._dropped_to]
+        assert message is not None
+        parts: list[Part] = []
+        for part in message.parts:
+            if isinstance(part, ProviderToolCall):
+                calls.pop(part.id, None)
+            elif isinstance(part, ProviderToolResult) and part.call_id in calls:
+                parts.append(calls[part.call_id])
+            parts.append(part)
+        self._put(self._dropped_to, replace(message, content=parts))
 
     def _announce(self, notice: str) -> None:
         """Tell the model of the steps that were left out, in the first result after them."""
@@ -193,7 +217,7 @@ class HistoryWindow:
     def _cut_newest_results(self, limit: float) -> None:
         """Cut the longest results to one length, so that short ones stay whole."""
         positions = range(self._last_step, len(self._turns))
-        sizes = sorted(text_bytes(result.text) for at in positions for result in _results(self._turns[at]))
+        sizes = sorted(result_bytes(result) for at in positions for result in _results(self._turns[at]))
         room = sum(sizes) - 4 * math.ceil(
             self.tokens - limit + len(positions)
         )  # Each turn's size is rounded.

@@ -33,10 +33,11 @@ from llmclient.assistant.values import (
 )
 from llmclient.chain.run import second_reader
 from llmclient.client import LlmClient
-from llmclient.core.events import DoneEvent, ToolCallEvent
-from llmclient.core.messages import ChatMessage, ToolCall, ToolResult, text_bytes
+from llmclient.core.citations import Citation
+from llmclient.core.events import CitationEvent, DoneEvent, ToolCallEvent
+from llmclient.core.messages import ChatMessage, ToolCall, ToolResult, documents_in, text_bytes
 from llmclient.core.response import Attempt, Note, Response
-from llmclient.core.tools import tool_bytes
+from llmclient.core.tools import runnable, tool_bytes
 from llmclient.errors import (
     ConfigurationError,
     ContextLengthError,
@@ -72,6 +73,7 @@ class ReplyLoop:
     _size = PromptSize()
     _unplanned: Sequence[ToolCall] = ()  # The calls of the last answer, until they are started.
     _waiting: anyio.CancelScope | None = None  # Lets another task end a wait for the user's own function.
+    _prompt: Sequence[ChatMessage] = ()  # Of the step that is under way.
     _span = _step_span = NO_SPAN
 
     def __init__(
@@ -206,7 +208,7 @@ class ReplyLoop:
         self._call_options["tools"] = tools
         identity = (options.get("tenant") and options["tenant"].system) or ""
         system = text_bytes(identity) // 4 + sum(map(tokens_in, self._preamble))
-        self._size = PromptSize(system, tool_bytes(tools) // 4)
+        self._size = PromptSize(system, tool_bytes(runnable(tools)) // 4)
         room = options.get("max_context_tokens", math.inf) - self._size.total
         self._window = HistoryWindow(history[len(leading) :], options.get("max_turns", math.inf), room)
         self._user_spoke_last = user_spoke_last(history)
@@ -221,6 +223,7 @@ class ReplyLoop:
         """Call the model, or read the next event of the answer that is being streamed."""
         if self._stream is None:
             prompt, options = await self._prepare()
+            self._prompt = prompt
             if self.closed:
                 return []
         try:
@@ -244,6 +247,8 @@ class ReplyLoop:
             return []
         if isinstance(event, DoneEvent):
             return self._on_response(event.response)
+        if isinstance(event, CitationEvent):
+            return [CitationEvent(*self._renumbered([event.citation]))]
         return [ToolCallEvent(self._ids.unique(event.call)) if isinstance(event, ToolCallEvent) else event]
 
     async def _prepare(self) -> tuple[list[ChatMessage], dict[str, Any]]:
@@ -284,6 +289,8 @@ class ReplyLoop:
     def _on_response(self, response: Response[Any]) -> Sequence[ReplyEvent]:
         """Record a whole answer, and end the reply unless it has tool calls to run."""
         message = self._ids.register(response.message)
+        if message.citations:
+            message = replace(message, citations=self._renumbered(message.citations))
         self._responses.append(
             replace(response, message=message, attempts=(*self._too_long_attempts, *response.attempts))
         )
@@ -297,6 +304,17 @@ class ReplyLoop:
             self._refuse(message.tool_calls)
             self._end = response.finish_reason
         return []
+
+    def _renumbered(self, citations: Sequence[Citation]) -> tuple[Citation, ...]:
+        """Count documents as the caller does, in the whole history. Trimming may have left some out."""
+        if all(citation.document is None for citation in citations):
+            return tuple(citations)
+        whole = enumerate(documents_in([*self._history, *self.messages]))
+        numbers = {id(document): number for number, document in whole}
+        sent = {at: numbers.get(id(document)) for at, document in enumerate(documents_in(self._prompt))}
+        return tuple(
+            c if c.document is None else replace(c, document=sent.get(c.document)) for c in citations
+        )
 
     def _refuse(self, calls: Sequence[ToolCall]) -> None:
         self._unplanned = ()

@@ -16,9 +16,9 @@ import anyio.to_thread
 from llmclient import codec
 from llmclient.assistant.values import ToolContext, ToolError
 from llmclient.core.policies import is_count
-from llmclient.core.prompt import tagged
 from llmclient.core.response import Note
 from llmclient.core.tools import tool
+from llmclient.core.wrappers import tagged
 from llmclient.errors import ConfigurationError, InvalidRequestError
 from llmclient.files import atomic_write, read_text, subfolder
 from llmclient.tenants.ids import folder_name

@@ -4,21 +4,25 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from llmclient.assistant.arguments import argument_validator
+from llmclient.assistant.search import with_fallback
 from llmclient.assistant.values import (
     Decision,
     Summarizer,
 )
 from llmclient.calls.options import OPTIONS, Options
+from llmclient.core.provider_tools import WebSearch
 from llmclient.core.settings import COUNT, SECONDS, TEXT, Option, declared, must_be
-from llmclient.core.tools import Tool, read_tools, tool
+from llmclient.core.tools import AnyTool, Tool, read_tools, runnable, tool
 
 
-def _read_runnable(tools: Any) -> tuple[Tool, ...]:
+def _read_runnable(tools: Any) -> tuple[AnyTool, ...]:
     """Read `tools` as `generate` does, but keep each function so that it can be run."""
     if isinstance(tools, list | tuple):
         tools = [tool(item) if callable(item) and not isinstance(item, Tool) else item for item in tools]
-    read = read_tools(tools)
-    for each in read:
+    read = tuple(
+        with_fallback(t) if isinstance(t, WebSearch) and t.fallback else t for t in read_tools(tools)
+    )
+    for each in runnable(read):
         argument_validator(each)  # This finds a broken schema before a model call is paid for.
     return read
 

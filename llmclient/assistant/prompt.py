@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from llmclient.assistant.memory import MemoryDirectory
 from llmclient.assistant.skills import SkillLibrary
 from llmclient.core.messages import ChatMessage, Text, is_blank
-from llmclient.core.prompt import tagged
 from llmclient.core.response import Note
 from llmclient.core.settings import suggestion
-from llmclient.core.tools import Tool, read_tools
+from llmclient.core.tools import AnyTool, read_tools
+from llmclient.core.wrappers import tagged
 from llmclient.errors import ConfigurationError, InvalidRequestError
 
 
@@ -17,7 +17,7 @@ class AssistantSetup(NamedTuple):
     """What an assistant brings to every reply."""
 
     system: str | None
-    tools: tuple[Tool, ...]
+    tools: tuple[AnyTool, ...]
     skills: SkillLibrary | None
     memory: MemoryDirectory | None
     default_system: str | None  # The client's default `system`.
@@ -25,7 +25,7 @@ class AssistantSetup(NamedTuple):
 
 class ComposedPrompt(NamedTuple):
     preamble: list[ChatMessage]  # One message, or none.
-    tools: tuple[Tool, ...]
+    tools: tuple[AnyTool, ...]
     notes: list[Note]
 
 
@@ -74,7 +74,7 @@ async def compose(
         raise InvalidRequestError(f"tools {error}") from None
 
 
-def _narrow(tools: list[Tool], allowed: tuple[str, ...], skill: str) -> list[Tool]:
+def _narrow(tools: list[AnyTool], allowed: tuple[str, ...], skill: str) -> list[AnyTool]:
     """Keep only the tools that a skill allows."""
     names = [tool.name for tool in tools]
     for name in allowed:

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from llmclient import codec
-from llmclient.core.messages import Text, ToolCall, ToolResult
+from llmclient.core.messages import Content, Document, Text, ToolCall, ToolResult, text_bytes
 
 EDITED = "The approver changed the arguments of this call to"
 LEFT_OUT = "Earlier steps were left out to save space"
@@ -41,18 +41,30 @@ def cleared(result: ToolResult) -> ToolResult:
 
 def truncate_result(result: ToolResult, limit: int) -> ToolResult:
     """Cut a result's text to `limit` bytes, including the notice that says so. Media is kept."""
-    texts = [part.text for part in result.parts if isinstance(part, Text)]
+    texts = [text for part in result.parts if (text := _text_of(part)) is not None]
     if sum(map(len, texts)) <= limit and len("".join(texts).encode(errors="replace")) <= limit:
         return result
     parts: list[Any] = []
     room = max(0, limit - len(_CUT_NOTICE))
     for part in result.parts:
-        if not isinstance(part, Text):
+        if (text := _text_of(part)) is None:
             parts.append(part)
         elif room >= 0:
-            data = codec.fix_surrogates(part.text[: room + 1]).encode()
-            parts.append(
-                part if len(data) <= room else Text(data[:room].decode(errors="ignore") + _CUT_NOTICE)
-            )
+            data = codec.fix_surrogates(text[: room + 1]).encode()
+            if len(data) > room:
+                text = data[:room].decode(errors="ignore") + _CUT_NOTICE
+                part = replace(part, content=text) if isinstance(part, Document) else Text(text)
+            parts.append(part)
             room -= len(data)
     return replace(result, content=parts[0].text if isinstance(result.content, str) else tuple(parts))
+
+
+def result_bytes(result: ToolResult) -> int:
+    """The size of what `truncate_result` can cut."""
+    return sum(text_bytes(_text_of(part) or "") for part in result.parts)
+
+
+def _text_of(part: Content) -> str | None:
+    if isinstance(part, Document):
+        return part.content if isinstance(part.content, str) else None
+    return part.text if isinstance(part, Text) else None

@@ -10,9 +10,9 @@ import anyio.to_thread
 import msgspec
 
 from llmclient.core.policies import is_count
-from llmclient.core.prompt import tagged
 from llmclient.core.response import Note
 from llmclient.core.settings import suggestion
+from llmclient.core.wrappers import tagged
 from llmclient.errors import ConfigurationError, InvalidRequestError
 from llmclient.extras import needs_extra
 from llmclient.files import ID_RULE, is_id, read_text, subfolder

@@ -8,6 +8,7 @@ import functools
 import inspect
 import json
 import logging
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -20,12 +21,13 @@ from llmclient.assistant import functions
 from llmclient.assistant.arguments import as_validated, bind
 from llmclient.assistant.decisions import decided_result, edited_call
 from llmclient.assistant.results import EDITED, failure, truncate_result, with_notice
-from llmclient.assistant.values import Approved, Decision, Denied, ToolContext, ToolError, ToolProgressEvent
+from llmclient.assistant.values import Approved, Decision, Denied, ToolContext, ToolError
 from llmclient.callbacks import call_in_caller
+from llmclient.core.events import ToolProgressEvent
 from llmclient.core.messages import ToolCall, ToolResult
 from llmclient.core.response import Note
 from llmclient.core.settings import suggestion
-from llmclient.core.tools import Tool
+from llmclient.core.tools import AnyTool, SearchOrTool, Tool, runnable
 from llmclient.errors import InvalidRequestError
 from llmclient.telemetry import Span
 
@@ -52,9 +54,12 @@ class ToolRunner:
     Plan each call, `start` them, call `next_finished` for as long as `running` is true, and then `finish`.
     """
 
-    def __init__(self, tools: tuple[Tool, ...], options: Mapping[str, Any], deadline: float) -> None:
+    def __init__(self, tools: tuple[AnyTool, ...], options: Mapping[str, Any], deadline: float) -> None:
         self.pending: list[ToolCall] = []
-        self._tools = {tool.name: tool for tool in tools}
+        self._tools = {tool.name: tool for tool in runnable(tools)}
+        self._uses_left = {
+            t.name: t.search.max_uses or math.inf for t in tools if isinstance(t, SearchOrTool)
+        }
         self._options = options
         self._deadline = deadline
         self._calls: Sequence[ToolCall] = ()
@@ -80,6 +85,10 @@ class ToolRunner:
         work = await self._bind(tool, call)
         if isinstance(work, ToolResult):
             return work
+        if call.name in self._uses_left:
+            if self._uses_left[call.name] < 1:
+                return failure(call, "No searches are left. Answer with what you have.")
+            self._uses_left[call.name] -= 1
         rule: Any = tool.approval
         if callable(rule):
             try:

@@ -6,13 +6,16 @@ from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
 
+from llmclient.core.citations import Citation
 from llmclient.core.events import (
+    CitationEvent,
     CustomEvent,
     PartialEvent,
     ReasoningEvent,
     RestartEvent,
     TextEvent,
     ToolCallEvent,
+    ToolProgressEvent,
 )
 from llmclient.core.messages import ChatMessage, ToolCall, ToolResult
 from llmclient.core.plain import PlainData, fields_of
@@ -90,8 +93,15 @@ class Reply(PlainData, Generic[T_co], frozen=True):
     prompt_size: PromptSize
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields, `usage`, `cost`, `provider`, `model` and `session`, as JSON values."""
-        return {"version": _VERSION, **fields_of(self, "usage", "cost", "provider", "model", "session")}
+        """The fields, `citations`, `usage`, `cost`, `provider`, `model` and `session`, as JSON values."""
+        properties = ("citations", "usage", "cost", "provider", "model", "session")
+        return {"version": _VERSION, **fields_of(self, *properties)}
+
+    @property
+    def citations(self) -> list[Citation]:
+        """The sources of `content`. Each earlier step's are in its response."""
+        is_last = self.responses and self.responses[-1].content == self.content
+        return self.responses[-1].citations if is_last else []
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
@@ -124,16 +134,6 @@ class Reply(PlainData, Generic[T_co], frozen=True):
         return self.responses[-1].session if self.responses else None
 
 
-class ToolProgressEvent(PlainData, frozen=True):
-    """A tool has started, or has its result."""
-
-    type: ClassVar[Literal["tool_progress"]] = "tool_progress"
-    call_id: str
-    name: str
-    state: Literal["started", "completed"]
-    is_error: bool = False
-
-
 class InputRequiredEvent(PlainData, frozen=True):
     """A call waits for a decision."""
 
@@ -156,6 +156,7 @@ ReplyEvent: TypeAlias = (
     TextEvent
     | ReasoningEvent
     | ToolCallEvent
+    | CitationEvent
     | CustomEvent
     | PartialEvent
     | RestartEvent

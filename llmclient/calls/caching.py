@@ -24,7 +24,7 @@ from llmclient.calls.hooks import HookedCall, call_hook
 from llmclient.calls.streaming import ChatRun
 from llmclient.chain.call import CallContext
 from llmclient.core.events import DoneEvent, Event, RestartEvent
-from llmclient.core.messages import ChatMessage
+from llmclient.core.messages import ChatMessage, final_text
 from llmclient.core.output import Mismatch
 from llmclient.core.response import Embeddings, Response, Usage
 from llmclient.errors import ClientClosedError, LlmError, ProviderError
@@ -355,5 +355,5 @@ def _read_answer(data: bytes, call: CallContext, began: float) -> Response[Any]:
     response, output = Response.from_dict(stored.response), None
     call.output_is_wrapped = stored.output_is_wrapped
     if "output" in call.policy and response.finish_reason != "tool_calls":
-        output = call.policy["output"].validate(response.content, stored.output_is_wrapped)
+        output = call.policy["output"].validate(final_text(response.message), stored.output_is_wrapped)
     return replace(response, output=output, latency_ms=(time.perf_counter() - began) * 1000)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from llmclient import codec, runtime
 from llmclient.callbacks import call_in_caller
+from llmclient.calls.resuming import Pause, joined, resumed, turns_to_go_on
 from llmclient.chain.call import CallContext
 from llmclient.chain.exchange import Exchange
 from llmclient.chain.operation import AttemptFailed, Estimate, Operation, PreparedRequest
@@ -17,16 +18,17 @@ from llmclient.core.events import DoneEvent, Event
 from llmclient.core.http import Headers
 from llmclient.core.messages import (
     ChatMessage,
-    Part,
+    ProviderPart,
     Reasoning,
     Text,
-    ToolCall,
-    as_content,
+    final_text,
     message_bytes,
     text_bytes,
 )
 from llmclient.core.output import Mismatch, Output
+from llmclient.core.provider_tools import ProviderTool
 from llmclient.core.response import NO_USAGE, Note, Response
+from llmclient.core.secrets import body_secrets, mask_body
 from llmclient.core.tools import tool_bytes
 from llmclient.errors import (
     LlmError,
@@ -41,6 +43,8 @@ from llmclient.providers.draft import Draft
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
 from llmclient.tenants.tenant import read_session
+from llmclient.translate.history import unsupported
+from llmclient.translate.hosted import most_searches
 from llmclient.translate.quirks import Quirks
 from llmclient.translate.refusals import amend, lasting
 from llmclient.translate.request import Request
@@ -52,14 +56,12 @@ TEMPLATE_TOKENS = 32  # What a chat template adds to a prompt.
 TURN_TOKENS = 8  # And to each turn.
 _TOOL_TOKENS = 600  # The instructions that providers add for tools or a schema.
 _USUAL_ANSWER = 1000
+_SEARCH_TOKENS = 8000  # What the results of one search add to the prompt, on the high side.
+_MOST_PAUSES = 10
 NOTHING = Response(
     ChatMessage("assistant", ""), "", "", 0.0, "other", None, NO_USAGE, (), (), None, Headers({}), None
 )
 _CONTINUED = Note("continued", "the answer was interrupted, and the next attempt was asked to go on with it")
-_GO_ON = (
-    "Your last answer was cut off. Continue it from exactly where it stopped. "
-    "Do not repeat any of it, and do not mention the interruption."
-)
 
 
 class Chat(Operation[Response[Any]]):
@@ -69,6 +71,9 @@ class Chat(Operation[Response[Any]]):
     partial: Response[Any] = NOTHING  # What the caller holds from attempts that are closed.
     _uploads: "Uploads | None" = None
     _continued: Response[Any] | None = None  # The part that the next attempt goes on with.
+    _pause: Pause | None = None
+    _pauses = 0
+    _masked: Sequence[str] | None = None  # For a preview: the secrets to hide in a `ProviderTool`.
 
     def __init__(self, call: CallContext, messages: list[ChatMessage], streaming: bool = False) -> None:
         super().__init__(call)
@@ -97,14 +102,12 @@ class Chat(Operation[Response[Any]]):
                 "identity": tenant.system,
                 "allowance": allowance if tenant.budget else None,
             }
-        if self._continued is not None and self._continued.content.strip():
-            messages = [
-                *messages,
-                ChatMessage("assistant", self._continued.content),
-                ChatMessage("system", _GO_ON),
-            ]
         if target in self._corrections:
             messages = [*messages, *self._corrections[target]]
+        if (earlier := self._earlier()) is not None:
+            messages, settings = [*messages, *self._turns_after(target)], self._for_the_rest(target, settings)
+        if "tools" in settings and (self._masked is not None or not access.is_trusted):
+            settings = {**settings, "tools": [self._guarded(access, tool) for tool in settings["tools"]]}
         quirks = self._amended.get(target, target.quirks)
         # A hedged call streams on the wire, so that the race is over at the first content.
         stream = self.streaming or self.hedge_after is not None
@@ -112,6 +115,8 @@ class Chat(Operation[Response[Any]]):
             target.provider, quirks, messages, settings, access.extra_body, self.streaming, stream
         )
         request.notes += access.notes
+        if earlier is not None:
+            request.said = earlier.content
         for name in ("session", "gateway_skill"):
             if name in self.call.options and name not in quirks["context_headers"]:
                 request.note("setting_dropped", f"{name} was left out: this is no agent gateway")
@@ -128,8 +133,14 @@ class Chat(Operation[Response[Any]]):
             provider.address(provider.path(request)), body, request.notes, request
         )
         request.size = len(prepared.body)
+        if request.hosted_tools:
+            prepared.secrets = body_secrets({"tools": list(request.tool_specs), **request.tool_body})
         request.keeps_frames = not self.streaming or self.call.policy.get("keep_frames", False)
         return prepared
+
+    def hide_secrets(self, known: Sequence[str]) -> None:
+        """From now on, requests are only to be shown."""
+        self._masked = known
 
     def identity(self, access: Access) -> list[object]:
         """All that decides this provider's answer. It is the same in every process, whole or streamed."""
@@ -147,13 +158,50 @@ class Chat(Operation[Response[Any]]):
         overhead = TEMPLATE_TOKENS + TURN_TOKENS * len(asked.messages)
         if asked.tools or asked.schema:
             overhead += _TOOL_TOKENS
+        searches = most_searches(asked)
+        if asked.hosted_tools:
+            overhead += _SEARCH_TOKENS * max(searches, len(asked.hosted_tools))
+        if asked.resume_token:
+            size += text_bytes(asked.said)
         limit, is_callers = asked.settings.get("max_tokens"), "max_tokens" in self.settings(access.target)
         return Estimate(
-            size, overhead, limit, (is_callers and limit) or _USUAL_ANSWER, is_elastic=not is_callers
+            size,
+            overhead,
+            limit,
+            (is_callers and limit) or _USUAL_ANSWER,
+            is_elastic=not is_callers,
+            searches=searches,
         )
 
     def decoder(self, target: Target, request: PreparedRequest) -> Decoder:
         return target.provider.decoder(request.context)
+
+    def resumes(self, exchange: Exchange) -> bool:
+        draft, target = _draft(exchange), exchange.target
+        if not draft.is_paused:
+            return False
+        response, settings = self.response_so_far(exchange), self.settings(target)
+        is_spent = (response.usage.output_tokens or 0) >= settings.get("max_tokens", math.inf)
+        if is_spent or self._pauses >= settings.get("max_pauses", _MOST_PAUSES):
+            draft.finish_reason = "length"
+            limit = "max_tokens" if is_spent else "max_pauses"
+            exchange.request.notes.append(Note("pause_limit", f"the turn paused, and {limit} ended it there"))
+            return False
+        turn, pause = draft.message(), self._pause
+        if pause is not None and pause.target is target:
+            turn, asked_with = resumed(pause.turn, turn), pause.asked_with
+        else:
+            asked_with = self._turns_after(target)
+            self._continued = self._earlier()
+        self._pause, self._pauses = (
+            Pause(response, turn, target, draft.resume_token, asked_with),
+            self._pauses + 1,
+        )
+        self.partial = response if self.streaming else self.partial
+        return True
+
+    def start_afresh(self) -> None:
+        self._pause = self._continued = None
 
     async def finish(self, exchange: Exchange) -> Response[Any]:
         response, policy = self.response_so_far(exchange, is_whole=True), self.call.policy
@@ -188,11 +236,13 @@ class Chat(Operation[Response[Any]]):
         self.partial = self.response_so_far(exchange)
 
     def can_continue(self, exchange: Exchange) -> bool:
-        is_only_words = all(isinstance(part, Text | Reasoning) for part in self.partial.message.parts)
+        is_only_words = all(
+            isinstance(part, Text | Reasoning | ProviderPart) for part in self.partial.message.parts
+        )
         return is_only_words and "output" not in self.call.policy and not _draft(exchange).has_effects
 
     def continue_from_partial(self) -> None:
-        self._continued = self.partial
+        self._continued, self._pause = self.partial, None
 
     def interruption(self, cause: LlmError) -> LlmError:
         self.partial = replace(self.partial, attempts=tuple(self.call.attempts))
@@ -204,9 +254,15 @@ class Chat(Operation[Response[Any]]):
         """`message` takes the place of all that this attempt has decoded."""
         draft, target, notes = _draft(exchange), exchange.target, tuple(exchange.request.notes)
         message, headers = message or draft.message(), exchange.headers()
-        if (earlier := self._continued) is not None:
-            message = _joined(earlier.reasoning, earlier.content, message)
-            notes += (_CONTINUED,) if earlier.content else ()
+        usage, pause = draft.usage, self._pause
+        if pause is not None:
+            usage, notes = pause.response.usage + usage, tuple(dict.fromkeys(pause.response.notes + notes))
+        earlier = self._earlier()
+        if pause is not None and pause.target is target:
+            message, earlier = resumed(pause.turn, message), self._continued
+        if earlier is not None:
+            message = joined(earlier.message, message)
+            notes += (_CONTINUED,) if (pause or earlier.content) and _CONTINUED not in notes else ()
         names, decoder = target.quirks["context_headers"], exchange.decoder
         return Response(
             message,
@@ -215,7 +271,7 @@ class Chat(Operation[Response[Any]]):
             (exchange.now() - self.call.began) * 1000,
             (is_whole and draft.finish_reason) or "other",
             draft.raw_finish_reason if is_whole else None,
-            draft.usage,
+            usage,
             tuple(self.call.attempts),
             notes,
             exchange.request_id(),
@@ -226,10 +282,44 @@ class Chat(Operation[Response[Any]]):
             raw_reply=decoder.raw_reply if is_whole and isinstance(decoder, Decoder) else None,
             # Those of a continuation would pass for the whole answer's.
             logprobs=tuple(draft.logprobs)
-            if draft.logprobs and is_whole and _CONTINUED not in notes
+            if draft.logprobs and is_whole and pause is None and _CONTINUED not in notes
             else None,
             service_tier=draft.service_tier,
         )
+
+    def _earlier(self) -> Response[Any] | None:
+        """The answer so far, which the next request goes on with."""
+        return self._continued if self._pause is None else self._pause.response
+
+    def _turns_after(self, target: Target) -> list[ChatMessage]:
+        """The turns that ask this provider for the rest of the answer."""
+        if (pause := self._pause) is not None and pause.target is target:
+            has_turn = pause.token is None and pause.turn.content
+            return [*pause.asked_with, pause.turn] if has_turn else pause.asked_with
+        return [] if (earlier := self._earlier()) is None else turns_to_go_on(earlier.message)
+
+    def _for_the_rest(self, target: Target, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The limits of a call hold for the whole turn, and not for each of its requests."""
+        if (pause := self._pause) is None:
+            return settings
+        rest, used = dict(settings), pause.response.usage
+        if pause.target is target:
+            rest["resume"] = pause.token
+        if "max_tokens" in rest:
+            rest["max_tokens"] = max(1, rest["max_tokens"] - (used.output_tokens or 0))
+        if pause.token is None and rest.get("tool_choice", "none") != "none":
+            rest["tool_choice"] = "auto"
+        return rest
+
+    def _guarded(self, access: Access, tool: object) -> object:
+        """A `ProviderTool` may hold the operator's secrets, as an MCP server's token is."""
+        if not isinstance(tool, ProviderTool):
+            return tool
+        if not (access.is_trusted or access.target.provider.endpoint.at_home):
+            raise unsupported("a ProviderTool: a tenant chose this URL")
+        if self._masked is None:
+            return tool
+        return replace(tool, spec=mask_body(tool.spec, self._masked), body=mask_body(tool.body, self._masked))
 
     async def _is_accepted(self, exchange: Exchange, response: Response[Any]) -> bool:
         exchange.release()
@@ -263,20 +353,7 @@ def _with_output(output: Output, response: Response[Any], wrapped: bool) -> Resp
     )
     if problems is None:
         try:
-            return replace(response, output=output.validate(response.message.text, wrapped))
+            return replace(response, output=output.validate(final_text(response.message), wrapped))
         except Mismatch as mismatch:
             problems = mismatch.lines
     raise AttemptFailed(OutputValidationError(response, problems))
-
-
-def _joined(thought: str, said: str, rest: ChatMessage) -> ChatMessage:
-    """One turn from the reasoning and text that were cut off, and the next attempt's answer."""
-    if not (thought or said):
-        return rest
-    parts: Sequence[Part] = rest.parts if rest.content else ()
-    if said:  # Signatures were issued for the continuation's prompt, so they are of no use with this turn.
-        thought += "".join([part.text for part in parts if isinstance(part, Reasoning)])
-        others = [part for part in parts if not isinstance(part, Text | Reasoning)]
-        unsigned = [replace(part, replay=None) if isinstance(part, ToolCall) else part for part in others]
-        parts = [Text(said + rest.text), *unsigned]
-    return ChatMessage("assistant", as_content([Reasoning(thought), *parts] if thought else [*parts]))

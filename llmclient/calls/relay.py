@@ -11,13 +11,17 @@ from collections.abc import Callable, Iterator
 from copy import copy, deepcopy
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from llmclient import runtime
 from llmclient.calls.chat import NOTHING, Chat
 from llmclient.calls.hooks import Hook, HookedCall, call_hook, wrong_return
-from llmclient.calls.streaming import ChatRun
+from llmclient.calls.streaming import ChatRun, with_part_of_it
 from llmclient.chain.call import CallContext
 from llmclient.chain.run import second_reader
+from llmclient.core.citations import Citation
 from llmclient.core.events import (
+    CitationEvent,
     DoneEvent,
     Event,
     PartialEvent,
@@ -25,8 +29,10 @@ from llmclient.core.events import (
     RestartEvent,
     TextEvent,
     ToolCallEvent,
+    ToolProgressEvent,
+    progress_of,
 )
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
+from llmclient.core.messages import ChatMessage, Part, ProviderPart, Reasoning, Text, ToolCall, as_content
 from llmclient.core.response import Response
 from llmclient.errors import LlmError, ProviderError, StreamInterruptedError
 from llmclient.providers.filters import Partials
@@ -42,6 +48,9 @@ def events_of(response: Response[Any]) -> Iterator[Event]:
             yield ToolCallEvent(part)
         elif isinstance(part, Text | Reasoning) and part.text:
             yield TextEvent(part.text) if isinstance(part, Text) else ReasoningEvent(part.text)
+        elif isinstance(part, ProviderPart):
+            yield progress_of(part)
+    yield from map(CitationEvent, response.message.citations)
 
 
 class _Transcript:
@@ -51,6 +60,8 @@ class _Transcript:
         self._said: list[str] = []
         self._thought: list[str] = []
         self.calls: list[ToolCall] = []
+        self.citations: list[Citation] = []
+        self.tool_work: list[ProviderPart] = []
 
     def add(self, event: Event) -> None:
         if type(event) is TextEvent:
@@ -60,7 +71,11 @@ class _Transcript:
         elif type(event) is ToolCallEvent:
             self.calls.append(event.call)
         elif type(event) is RestartEvent:
-            self._said, self._thought, self.calls = [], [], []
+            self._said, self._thought, self.calls, self.citations, self.tool_work = [], [], [], [], []
+        elif type(event) is CitationEvent:
+            self.citations.append(event.citation)
+        elif type(event) is ToolProgressEvent and event.part is not None:
+            self.tool_work.append(event.part)
 
     @property
     def text(self) -> str:
@@ -70,11 +85,15 @@ class _Transcript:
     def message(self) -> ChatMessage:
         self._thought[:] = ["".join(self._thought)]
         words: list[Part] = [p for p in (Reasoning(self._thought[0]), Text(self.text)) if p.text]
-        return ChatMessage("assistant", as_content([*words, *self.calls]) or "")
+        content = as_content([*self.tool_work, *words, *self.calls]) or ""
+        return ChatMessage("assistant", content, None, tuple(self.citations))
 
 
 class _Filter:
-    """The stage of a hook that has `event`. The response follows what it does to text and tool calls."""
+    """The stage of a hook that has `event`. The response follows what it does to text, tools and citations.
+
+    Citations wait for the end, since only then is it known whether the text that they point into has changed.
+    """
 
     def __init__(self, hooked: HookedCall, hook: Hook, event: Callable[..., Any]) -> None:
         self._hooked, self._hook, self._event = hooked, hook, event
@@ -86,9 +105,13 @@ class _Filter:
         for passed in (event,) if value is None else self._read(value, event):
             if type(passed) is not DoneEvent:
                 self._passed.add(passed)
-                out.append(passed)
+                if type(passed) is not CitationEvent:
+                    out.append(passed)
         if type(event) is DoneEvent:
-            out.append(DoneEvent(await self._finish(event.response)))
+            response = await self._finish(event.response)
+            if response.content == self._passed.text:
+                out += map(CitationEvent, response.citations)
+            out.append(DoneEvent(response))
 
     def _read(self, value: Any, given: Event) -> list[Event]:
         events = list(value) if isinstance(value, list | tuple) else [value]
@@ -101,12 +124,21 @@ class _Filter:
         return [given, *events] if type(given) is RestartEvent and given not in events else events
 
     async def _finish(self, response: Response[Any]) -> Response[Any]:
-        if self._passed.calls != self._given.calls:
-            parts = [part for part in response.message.parts if not isinstance(part, ToolCall)]
-            content = as_content([*parts, *self._passed.calls]) or ""
-            response = response.replace(message=ChatMessage("assistant", content))
-        if self._passed.text != self._given.text:
-            response = response.replace(content=self._passed.text)
+        passed, given, message = self._passed, self._given, response.message
+        if passed.calls != given.calls:
+            parts = [part for part in message.parts if not isinstance(part, ToolCall)]
+            message = replace(message, content=as_content([*parts, *passed.calls]) or "")
+        if passed.tool_work != given.tool_work:
+            parts = [part for part in message.parts if not isinstance(part, ProviderPart)]
+            # Unsigned, since what goes back to the provider would still hold all that the hook took out.
+            work = [replace(part, replay=None) for part in passed.tool_work]
+            message = replace(message, content=as_content([*work, *parts]) or "")
+        if passed.citations != given.citations:
+            message = replace(message, citations=tuple(passed.citations))
+        if message is not response.message:
+            response = response.replace(message=message)
+        if passed.text != given.text:
+            response = response.replace(content=passed.text)
         judged: Response[Any] = await self._hooked.after(self._hooked.with_output(response), [self._hook])
         return judged
 
@@ -278,7 +310,12 @@ class Relay:
 
     def _with_partials(self, events: list[Event]) -> Iterator[Event]:
         for event in events:
-            if self._partials is None or type(event) is RestartEvent:
+            follows_tool = (
+                type(event) is ToolProgressEvent
+                and self._partials is not None
+                and not self._partials.has_value
+            )
+            if self._partials is None or type(event) is RestartEvent or follows_tool:
                 self._partials = Partials((self._inner or self._call).output_is_wrapped)
             if type(event) is DoneEvent and (value := self._partials.parse()):
                 yield value
@@ -288,7 +325,7 @@ class Relay:
 
     def _with_message(self, message: ChatMessage) -> Response[Any]:
         response = self.result or (NOTHING if self._inner is None else self._inner.partial())
-        return response.replace(message=message, finish_reason="other")
+        return with_part_of_it(response, message)
 
     def _as_seen(self, error: BaseException) -> BaseException:
         """An interruption tells of the content that the caller was given, and of none that was kept back."""

@@ -4,10 +4,29 @@ from collections import deque
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from llmclient.calls.chat import Chat
 from llmclient.chain.run import Run
-from llmclient.core.events import Event, ReasoningEvent, TextEvent, ToolCallEvent
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
+from llmclient.core.events import (
+    CitationEvent,
+    Event,
+    ReasoningEvent,
+    TextEvent,
+    ToolCallEvent,
+    ToolProgressEvent,
+    progress_of,
+)
+from llmclient.core.messages import (
+    ChatMessage,
+    Part,
+    ProviderToolCall,
+    ProviderToolResult,
+    Reasoning,
+    Text,
+    ToolCall,
+    as_content,
+)
 from llmclient.core.response import Response
 from llmclient.errors import LlmError
 from llmclient.providers.draft import Draft
@@ -41,6 +60,11 @@ class Source(Protocol):
     def abandon(self) -> None: ...
 
 
+def with_part_of_it(response: Response[Any], message: ChatMessage) -> Response[Any]:
+    """The response as far as its caller has read. `replace` alone would take the citations for stale ones."""
+    return replace(response.replace(message=message, finish_reason="other"), message=message)
+
+
 class ChatRun(Run[Response[Any]]):
     """A streamed chat."""
 
@@ -71,7 +95,7 @@ class ChatRun(Run[Response[Any]]):
         response = self.result or self._chat.partial
         if not any(unread):
             return response
-        return response.replace(message=unread.taken_from(response.message), finish_reason="other")
+        return with_part_of_it(response, unread.taken_from(response.message))
 
     def _count_unread(self) -> "_Unread":
         """A batch is counted once, so that asking for `partial` after each event takes linear time."""
@@ -89,12 +113,18 @@ class _Unread(NamedTuple):
     text: int = 0  # Characters.
     reasoning: int = 0
     calls: int = 0
+    citations: int = 0
+    progress: frozenset[tuple[str, str]] = frozenset()  # Of the provider's tools: each call's id and state.
 
     def plus(self, event: Event) -> "_Unread":
         return _Unread(
             self.text + (len(event.text) if type(event) is TextEvent else 0),
             self.reasoning + (len(event.text) if type(event) is ReasoningEvent else 0),
             self.calls + (type(event) is ToolCallEvent),
+            self.citations + (type(event) is CitationEvent),
+            self.progress | {(event.call_id, event.state)}
+            if type(event) is ToolProgressEvent
+            else self.progress,
         )
 
     def taken_from(self, message: ChatMessage) -> ChatMessage:
@@ -102,7 +132,10 @@ class _Unread(NamedTuple):
         kept: list[Part] = []
         for part in reversed(message.parts):
             unread = left.get(type(part), 0)
-            if not unread:
+            if isinstance(part, ProviderToolCall | ProviderToolResult):
+                event = progress_of(part)
+                kept += [] if (event.call_id, event.state) in self.progress else [part]
+            elif not unread:
                 kept.append(part)
             elif isinstance(part, Text | Reasoning):
                 left[type(part)] = max(0, unread - len(part.text))
@@ -110,4 +143,5 @@ class _Unread(NamedTuple):
                     kept.append(type(part)(part.text[:-unread]))
             else:
                 left[ToolCall] -= 1
-        return ChatMessage("assistant", as_content(kept[::-1]) if kept else "")
+        citations = message.citations[: len(message.citations) - self.citations]
+        return ChatMessage("assistant", as_content(kept[::-1]) if kept else "", None, citations)

@@ -85,7 +85,7 @@ class Exchange:
         self._pending_failure: ProviderError | None = None
         self._body_ended = False
         self._held_bytes = 0
-        self._secrets = access.secrets()
+        self._secrets = access.secrets() + request.secrets
         self._connect_timeout = deadlines.connect
         self._timeouts = deadlines.waits(operation.streaming, operation.hedge_after is not None)
         # What is left of two of those. They run only while we read, so a slow consumer costs nothing.

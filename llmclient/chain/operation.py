@@ -31,6 +31,7 @@ class PreparedRequest(msgspec.Struct):
     context: Any = None  # Whatever the operation needs in order to read the reply.
     content_type: str | None = None  # For a body that is not JSON.
     headers: Mapping[str, str] | None = None  # Those that this one request needs.
+    secrets: tuple[str, ...] = ()  # Those in the body, which an error may echo.
 
     @classmethod
     def json(
@@ -60,6 +61,7 @@ class Estimate(msgspec.Struct, frozen=True):
     most_answer_tokens: int | None = 0  # None if nothing limits the answer.
     likely_answer_tokens: int = 0
     is_elastic: bool = False  # A budget may shorten the answer.
+    searches: int = 0  # The most that the provider may run, each with a fee.
 
     @property
     def most_prompt_tokens(self) -> int:
@@ -133,6 +135,13 @@ class Operation(Generic[T]):
 
     def decoder(self, target: Target, request: PreparedRequest) -> ReplyDecoder:
         raise NotImplementedError
+
+    def resumes(self, exchange: "Exchange") -> bool:
+        """Whether a whole reply only paused, and the provider is to be asked for the rest."""
+        return False
+
+    def start_afresh(self) -> None:
+        """The answer so far is given up, so the next request must not resume it."""
 
     async def finish(self, exchange: "Exchange") -> T:
         """The result of a whole reply. Raises `AttemptFailed` if that will not do."""

@@ -40,6 +40,9 @@ class Plan(msgspec.Struct):
     def defer(self, target: Target) -> None:
         self._back += (target,)
 
+    def ask_next(self, target: Target) -> None:
+        self._front.append(target)
+
     def put_back(self, target: Target) -> None:
         """Return a target to its own place in this round."""
         self._front = sorted([*self._front, target], key=self._targets.index, reverse=True)

@@ -9,7 +9,8 @@ A `Run` is the one owner of the plan, the open attempt and the state. Nothing el
 - CHOOSING asks the plan who is next, gets a permit, sends, and reads up to the first content. It repeats that
   until an attempt has content, and raises when nobody is left.
 - READING reads on, and hands the events to the caller of a stream.
-- FINISHING has the operation make its result of the whole reply.
+- FINISHING has the operation make its result of the whole reply. If the turn has only paused, it leads back
+  to CHOOSING instead, so that each further request passes the limits and the budget, and may fall back.
 
 An attempt may fail in any of the three. `recovery.after_failure` then says whom to blame, when to ask that
 provider again and what the caller sees. `close` leads from any state to CLOSED.
@@ -83,6 +84,7 @@ class Run(Generic[T]):
     _runtime: runtime.Runtime | None = None  # Until the run has started.
     _watch: Watch | None = None
     _interrupted = False  # The caller has been given content of an attempt that failed.
+    _shown_before_pause = False  # The caller has been given content of the turn that is being resumed.
     _restart: LlmError | None = None  # Owed to the caller before the next content.
     _lanes = 0  # The attempts that are being opened at once.
     _has_winner = False
@@ -134,7 +136,7 @@ class Run(Generic[T]):
                 self._recover(error)  # Out here, so that what it raises has no context.
         except BaseException as error:
             self.close(error)
-            if isinstance(error, ClientClosedError) and self.shown:
+            if isinstance(error, ClientClosedError) and (self.shown or self._shown_before_pause):
                 raise self._interruption(ProviderError(str(error), code="closed")) from error
             if self.operation.streaming and isinstance(error, LlmError):
                 self.failure = copy(error)
@@ -366,6 +368,8 @@ class Run(Generic[T]):
     async def _finish(self, exchange: Exchange) -> None:
         operation = self.operation
         await exchange.drain()
+        if self.state is not CLOSED and operation.resumes(exchange):
+            return self._pause(exchange)
         result = await operation.finish(exchange)
         if self.state is CLOSED:  # By another task, meanwhile.
             return
@@ -376,6 +380,13 @@ class Run(Generic[T]):
             self._commit()
             self.ready.extend([*exchange.report.events, operation.last_event(self.result)])
 
+    def _pause(self, exchange: Exchange) -> None:
+        if self.shown:
+            self._interrupted = self._shown_before_pause = True
+        self.exchange, self.shown, self.state = None, False, CHOOSING
+        self._record(exchange.target, exchange.close("paused", None, "healthy"))
+        self._plan.ask_next(exchange.target)
+
     # Failures
 
     def _recover(self, error: LlmError) -> None:
@@ -383,7 +394,8 @@ class Run(Generic[T]):
         exchange, shown, loop = self.exchange, self.shown, self._runtime
         if exchange is None or loop is None:  # Another task closed the run, and that is what broke the read.
             return
-        if shown:
+        is_refused = exchange.phase is COMPLETE  # And with it, all that came before a pause.
+        if shown := shown or (is_refused and self._shown_before_pause):
             self._interrupted = True
             self.operation.keep_partial(exchange)
         self.exchange, self.shown, self.state = None, False, CHOOSING
@@ -391,7 +403,10 @@ class Run(Generic[T]):
             case "raise":
                 raise self._interruption(error)
             case "restart":
-                self._restart = error
+                self._restart, self._shown_before_pause = error, False
+                self.operation.start_afresh()
+            case "nothing" if is_refused:
+                self.operation.start_afresh()
             case "continue":
                 self.operation.continue_from_partial()
 

@@ -16,7 +16,7 @@ from llmclient.formats.anthropic import Anthropic
 from llmclient.formats.openai_chat import OpenAIChat
 from llmclient.formats.openai_responses import OpenAIResponses
 from llmclient.providers.base import Provider, ProviderOptions
-from llmclient.providers.vendors import OPENAI, USUAL_TIERS, Endpoint, Vendor
+from llmclient.providers.vendors import CLAUDE_HOME, OPENAI, USUAL_TIERS, Endpoint, Vendor
 
 _TOKEN_VARIABLE = "AZURE_OPENAI_AD_TOKEN"
 
@@ -37,6 +37,7 @@ FOUNDRY = Vendor(
     UNSET_URL,
     ("ANTHROPIC_FOUNDRY_API_KEY",),
     "ANTHROPIC_FOUNDRY_BASE_URL",
+    home_quirks=CLAUDE_HOME,
     other_hosts=AZURE.other_hosts,
     price_list="azure",
 )

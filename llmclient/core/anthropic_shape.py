@@ -9,7 +9,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from llmclient.core import openai_shape
-from llmclient.core.messages import ChatMessage, Media, Part, Reasoning, Replay, Text, ToolCall, ToolResult
+from llmclient.core.messages import (
+    ChatMessage,
+    Document,
+    Media,
+    Part,
+    Reasoning,
+    Replay,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from llmclient.core.openai_shape import (
     ANTHROPIC,
     add_mark,
@@ -19,9 +29,11 @@ from llmclient.core.openai_shape import (
     read_thinking,
     without_nulls,
 )
+from llmclient.core.provider_parts import dict_of, from_anthropic
 from llmclient.errors import InvalidRequestError
 
-_BLOCKS = ("image", "document", "tool_use", "tool_result", "thinking", "redacted_thinking")
+_CONTENT = ("image", "document", "search_result")
+_BLOCKS = (*_CONTENT, "tool_use", "tool_result", "thinking", "redacted_thinking")
 # The provider's own tools at work, and its summary of earlier turns.
 _PROVIDER_BLOCKS = ("_tool_use", "_tool_result", "compaction")
 
@@ -79,6 +91,9 @@ def _read_block(block: Mapping[str, Any]) -> list[Part]:
             return [_read_source(field(block, "source", Mapping), None)]
         case "document":
             return _read_document(block)
+        case "search_result":
+            text = _only_text(field(block, "content", list | tuple))
+            return [Document(text, field(block, "title", str | None), field(block, "source", str | None))]
         case "tool_use":
             return [ToolCall(field(block, "id"), field(block, "name"), field(block, "input", dict))]
         case "tool_result":
@@ -87,7 +102,14 @@ def _read_block(block: Mapping[str, Any]) -> list[Part]:
             return [ToolResult(field(block, "tool_use_id"), _read_inner(content), is_error)]
         case "thinking" | "redacted_thinking":
             return [read_thinking(block)]
-    return [Reasoning("", Replay(ANTHROPIC, without_nulls(block, "cache_control")))]
+    replay = Replay(ANTHROPIC, without_nulls(block, "cache_control"))
+    return [replace(from_anthropic(block) or Reasoning(""), replay=replay)]
+
+
+def _only_text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n\n".join([field(as_dict(block), "text") for block in content])
 
 
 def _read_inner(content: Any) -> str | list[Part]:
@@ -95,7 +117,7 @@ def _read_inner(content: Any) -> str | list[Part]:
     if isinstance(content, str):
         return content
     for kind in map(_kind, content):
-        if _is_own_block(kind) and kind not in ("image", "document"):
+        if _is_own_block(kind) and kind not in _CONTENT:
             raise InvalidRequestError(f"a tool result cannot hold a {kind!r} block")
     return read_blocks(content)
 
@@ -104,11 +126,15 @@ def _read_document(block: Mapping[str, Any]) -> list[Part]:
     source, title = field(block, "source", Mapping), field(block, "title", str | None)
     context = field(block, "context", str | None)
     parts: list[Part] = [Text(context)] if context else []
+    is_cited = dict_of(block.get("citations")).get("enabled")
     if source.get("type") != "content":
-        return [*parts, replace(_read_source(source, "application/pdf"), filename=title)]
+        media = replace(_read_source(source, "application/pdf"), filename=title)
+        return [*parts, Document(media) if is_cited else media]
     content = field(source, "content", str | list | tuple)
     if not isinstance(content, str) and any(_kind(inner) not in ("text", "image") for inner in content):
         raise InvalidRequestError("a document's content can hold only text and images")
+    if is_cited and (isinstance(content, str) or all(_kind(inner) == "text" for inner in content)):
+        return [*parts, Document(_only_text(content), title)]
     return [
         *([Text(title)] if title else []),
         *parts,

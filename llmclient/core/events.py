@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from llmclient.core.messages import ToolCall
+from llmclient.core.citations import Citation
+from llmclient.core.messages import ProviderPart, ProviderToolCall, ToolCall
 from llmclient.core.plain import PlainData
 from llmclient.core.response import Response
 from llmclient.errors import LlmError
@@ -27,6 +28,30 @@ class ToolCallEvent(PlainData, frozen=True):
 
     type: ClassVar[Literal["tool_call"]] = "tool_call"
     call: ToolCall
+
+
+class CitationEvent(PlainData, frozen=True, gc=False):
+    """A source of the answer. It follows the text that its span covers."""
+
+    type: ClassVar[Literal["citation"]] = "citation"
+    citation: Citation
+
+
+class ToolProgressEvent(PlainData, frozen=True):
+    """A tool has started, or has its result. `part` is set only for a tool that the provider runs."""
+
+    type: ClassVar[Literal["tool_progress"]] = "tool_progress"
+    call_id: str
+    name: str
+    state: Literal["started", "completed"]
+    is_error: bool = False
+    part: ProviderPart | None = None
+
+
+def progress_of(part: ProviderPart) -> ToolProgressEvent:
+    if isinstance(part, ProviderToolCall):
+        return ToolProgressEvent(part.id, part.name, "started", False, part)
+    return ToolProgressEvent(part.call_id, part.name, "completed", part.is_error, part)
 
 
 class CustomEvent(PlainData, frozen=True):
@@ -59,6 +84,14 @@ class DoneEvent(PlainData, frozen=True):
 
 
 Event: TypeAlias = (
-    TextEvent | ReasoningEvent | ToolCallEvent | CustomEvent | PartialEvent | RestartEvent | DoneEvent
+    TextEvent
+    | ReasoningEvent
+    | ToolCallEvent
+    | CitationEvent
+    | ToolProgressEvent
+    | CustomEvent
+    | PartialEvent
+    | RestartEvent
+    | DoneEvent
 )
 """Anything that a `Stream` yields. Tell them apart by `.type`, or `match` on the class."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from llmclient.core import anthropic_shape, openai_shape, responses_shape
 from llmclient.core.messages import (
     ChatMessage,
+    Content,
     Media,
     Part,
     Reasoning,
@@ -60,7 +61,7 @@ def read_message(message: Any) -> list[ChatMessage]:
     content = field(item, "content", str | list | tuple)
     parts = _read_blocks([content] if isinstance(content, str) else content, calls, str(maker))
     if role == "tool":
-        if not all(isinstance(part, Text | Media) for part in parts):
+        if not all(isinstance(part, Content) for part in parts):
             raise InvalidRequestError("a tool message can hold only text and media")
         said = as_content(parts) or ""
         parts = [ToolResult(field(item, "tool_call_id"), said, item.get("status") == "error")]
@@ -171,7 +172,7 @@ def _read_block(block: dict[str, Any], calls: dict[object, ToolCall], maker: str
             return [Reasoning(thought, signed)]
         block["summary"] = [{"type": "summary_text", "text": thought}] if thought else []
     if kind in ("reasoning", *responses_shape.PROVIDER_ITEMS):
-        return [responses_shape.read_output(block)]
+        return responses_shape.read_parts(block)
     if kind in ("server_tool_call", "server_tool_result"):
         # No vendor takes LangChain's form of these, so they are left out when sent, with a note.
         return [Reasoning("", Replay("langchain", block))]

@@ -4,6 +4,7 @@ Code that takes parts apart does so in a `match` that ends in `assert_never`, so
 that must say what it does with a new kind of part.
 """
 
+import codecs
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ import msgspec
 from msgspec.structs import force_setattr, replace
 
 from llmclient import codec
+from llmclient.core.citations import Citation, map_source
 from llmclient.errors import InvalidRequestError
 
 Cache: TypeAlias = bool | Literal["5m", "1h"]
@@ -162,6 +164,43 @@ class Text(_Stored, frozen=True, tag="text"):
     replay: Replay | None = None
 
 
+class Document(_Stored, frozen=True, tag="document"):
+    """Text or a file that the answer may cite. It goes in a user turn or in a tool's result.
+
+    A text file is kept as its text. `title` and `url` come back in each citation of it.
+    """
+
+    content: str | Media
+    title: str | None = None
+    url: str | None = None
+    cache: Cache = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.title, str | None) or not isinstance(self.url, str | None):
+            raise InvalidRequestError("a document's title and url must be strings")
+        if isinstance(media := self.content, Media):
+            force_setattr(self, "title", self.title or media.filename)
+            force_setattr(self, "cache", self.cache or media.cache)
+            is_text = media.kind == "text" and media.data
+            force_setattr(self, "content", _file_text(media) if is_text else replace(media, cache=False))
+        elif not isinstance(self.content, str):
+            kind = type(self.content).__name__
+            raise InvalidRequestError(f"a document is a string or Media.from_path(...), not {kind}")
+        if isinstance(self.content, str) and is_blank(self.content):
+            raise InvalidRequestError(f"the document {self.title or ''} is empty".replace("  ", " "))
+
+
+def _file_text(media: Media) -> str:
+    data = media.data or b""
+    try:
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidRequestError(
+            f"the document {media.filename or media.media_type} is not UTF-8: decode it, and pass its text"
+        ) from None
+
+
 class Reasoning(_Stored, frozen=True, tag="reasoning"):
     """A model's reasoning. The text is empty where the provider gave only an opaque item."""
 
@@ -231,8 +270,12 @@ def rename_arguments(call: ToolCall, names: dict[str, str]) -> ToolCall:
     return msgspec.structs.replace(ToolCall.parse(call.id, call.name, text), replay=call.replay)
 
 
+Content: TypeAlias = Text | Media | Document
+"""What a user turn or a tool's result may hold."""
+
+
 class ToolResult(_Stored, frozen=True, tag="tool_result"):
-    """What a tool returned: text, `Text` and `Media` parts, or a JSON value, which is kept as its text."""
+    """What a tool returned: text, `Text`, `Media` and `Document` parts, or a JSON value, kept as its text."""
 
     call_id: str
     content: Any
@@ -244,8 +287,8 @@ class ToolResult(_Stored, frozen=True, tag="tool_result"):
         if isinstance(content, str):
             return
         items = content if isinstance(content, list | tuple) else [content]
-        if any(isinstance(item, Text | Media) for item in items):
-            content = tuple(i if isinstance(i, Text | Media) else Text(self._as_text(i)) for i in items)
+        if any(isinstance(item, Content) for item in items):
+            content = tuple(i if isinstance(i, Content) else Text(self._as_text(i)) for i in items)
         else:
             content = self._as_text(content)
         force_setattr(self, "content", content)
@@ -259,18 +302,53 @@ class ToolResult(_Stored, frozen=True, tag="tool_result"):
             raise InvalidRequestError(f"the result of call {self.call_id!r} is not JSON: {error}") from None
 
     @property
-    def parts(self) -> tuple[Text | Media, ...]:
+    def parts(self) -> tuple[Content, ...]:
         """The content as parts, also when it is a string."""
-        content: str | tuple[Text | Media, ...] = self.content
+        content: str | tuple[Content, ...] = self.content
         return (Text(content),) if isinstance(content, str) else content
 
     @property
     def text(self) -> str:
-        """The text, without any media."""
+        """The text, without any media or documents."""
         return paragraphs(self.parts)
 
 
-Part: TypeAlias = Text | Media | Reasoning | ToolCall | ToolResult
+class ProviderToolCall(_Stored, frozen=True, tag="provider_tool_call"):
+    """A call of a tool that the provider runs itself. There is nothing for the caller to run.
+
+    `name` is `web_search`, `web_fetch`, `code_execution`, `file_search` or the provider's own name.
+    """
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = {}
+    replay: Replay | None = None
+
+
+class SearchResult(_Stored, frozen=True):
+    """A page or a file that a provider's tool found."""
+
+    url: str | None = None
+    title: str | None = None
+    text: str | None = None  # Some providers give it only encrypted.
+
+
+class ProviderToolResult(_Stored, frozen=True, tag="provider_tool_result"):
+    """What a provider's tool gave. It may come in a later assistant turn than its call."""
+
+    call_id: str
+    name: str
+    text: str = ""
+    results: tuple[SearchResult, ...] = ()
+    is_error: bool = False
+    replay: Replay | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "results", tuple(self.results))
+
+
+ProviderPart: TypeAlias = ProviderToolCall | ProviderToolResult
+Part: TypeAlias = Text | Media | Document | Reasoning | ToolCall | ToolResult | ProviderPart
 """One piece of a message's content."""
 
 
@@ -280,6 +358,7 @@ class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True):
     role: Role
     content: str | Sequence[Part | str]
     name: str | None = None
+    citations: tuple[Citation, ...] = ()  # An answer's sources. Their spans index `text`.
 
     def __post_init__(self) -> None:
         content = self.content
@@ -316,6 +395,26 @@ def paragraphs(parts: Sequence[Part]) -> str:
     return "\n\n".join([part.text for part in parts if isinstance(part, Text)])
 
 
+def final_text(message: ChatMessage) -> str:
+    """An answer without what the model said before the provider ran its tools, such as "I will search"."""
+    if isinstance(message.content, str):
+        return message.content
+    pieces: list[str] = []
+    for part in reversed(message.parts):
+        if isinstance(part, Text) and part.text:
+            pieces.append(part.text)
+        elif pieces and isinstance(part, ProviderPart):
+            break
+    return "".join(reversed(pieces))
+
+
+def documents_in(messages: Iterable[ChatMessage]) -> list[Document]:
+    """In the order that `Citation.document` counts."""
+    parts = [part for message in messages if type(message.content) is not str for part in message.parts]
+    inner = [item for part in parts for item in (part.parts if isinstance(part, ToolResult) else (part,))]
+    return [part for part in inner if isinstance(part, Document)]
+
+
 def is_blank(text: str) -> bool:
     return not text or text.isspace()
 
@@ -333,10 +432,16 @@ def as_content(parts: Sequence[Part]) -> str | Sequence[Part]:
 
 
 def map_text(message: ChatMessage, change: Callable[[str], str]) -> ChatMessage:
-    """A copy in which `change` has been applied to every text. Ids and tools' names stay as they are."""
+    """A copy in which `change` has been applied to every text. Ids and tools' names stay as they are.
+
+    An answer whose text changes loses its citations, which point into the old text and may repeat it.
+    """
     content = message.content
     changed = change(content) if isinstance(content, str) else [_map_part(p, change) for p in message.parts]
-    return ChatMessage(message.role, changed, message.name and change(message.name))
+    mapped = ChatMessage(message.role, changed, message.name and change(message.name))
+    if not message.citations or mapped.text != message.text:
+        return mapped
+    return replace(mapped, citations=tuple([map_source(each, change) for each in message.citations]))
 
 
 def _map_part(part: Part, change: Callable[[str], str]) -> Part:
@@ -363,6 +468,19 @@ def _map_part(part: Part, change: Callable[[str], str]) -> Part:
             if isinstance(part.content, str):
                 return replace(part, content=change(part.content))
             return replace(part, content=tuple([_map_part(inner, change) for inner in part.parts]))
+        case Document():
+            title, url = part.title and change(part.title), part.url and change(part.url)
+            if isinstance(part.content, Media):
+                return replace(part, title=title, url=url)
+            text = change(part.content)  # An emptied document keeps its place, and so the others' numbers.
+            return replace(part, content="[removed]" if is_blank(text) else text, title=title, url=url)
+        case ProviderToolCall():
+            call = replace(part, arguments=_map_strings(part.arguments, change))
+            return part if call == part else replace(call, replay=None)
+        case ProviderToolResult():
+            found = [SearchResult(*_map_strings([*msgspec.structs.astuple(r)], change)) for r in part.results]
+            result = replace(part, text=part.text and change(part.text), results=tuple(found))
+            return part if result == part else replace(result, replay=None)
         case _:
             assert_never(part)
 
@@ -377,8 +495,8 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 _ALLOWED_PARTS: dict[str, tuple[type[Part], ...]] = {
     "system": (Text,),
-    "user": (Text, Media),
-    "assistant": (Text, Media, Reasoning, ToolCall),
+    "user": (Text, Media, Document),
+    "assistant": (Text, Media, Reasoning, ToolCall, ProviderToolCall, ProviderToolResult),
     "tool": (ToolResult,),
 }
 
@@ -406,7 +524,7 @@ def _check_part(part: Part) -> None:
     match part:
         case Text() | Reasoning():
             is_sound = isinstance(part.text, str)
-        case Media():
+        case Media() | Document():
             is_sound = True  # It checks itself.
         case ToolCall():
             is_sound = (
@@ -418,6 +536,12 @@ def _check_part(part: Part) -> None:
             is_sound = isinstance(part.call_id, str)
             for inner in () if isinstance(part.content, str) else part.parts:
                 _check_part(inner)
+        case ProviderToolCall():
+            is_sound = all(map(isinstance, (part.id, part.name, part.arguments), (str, str, dict)))
+        case ProviderToolResult():
+            is_sound = all(isinstance(text, str) for text in (part.call_id, part.name, part.text)) and all(
+                isinstance(found, SearchResult) for found in part.results
+            )
         case _:
             assert_never(part)
     if not is_sound:
@@ -448,10 +572,17 @@ def _part_bytes(part: Part) -> int:
             return text_bytes(part.name + codec.to_text(part.arguments))
         case ToolResult():
             return sum(map(_part_bytes, part.parts))
+        case Document():
+            inner = Text(part.content) if isinstance(part.content, str) else part.content
+            return _part_bytes(inner) + text_bytes((part.title or "") + (part.url or ""))
+        case ProviderToolCall() | ProviderToolResult():
+            # Its issuer reads the pages that the replay holds encrypted. Any other reads the rest.
+            plain, own = replace(part, replay=None), own_data(part)
+            return max(len(codec.encode_fixing(value)[0]) for value in (plain, own))
         case _:
             assert_never(part)
 
 
-def own_data(part: Text | Reasoning | ToolCall) -> dict[str, Any]:
+def own_data(part: Text | Reasoning | ToolCall | ProviderPart) -> dict[str, Any]:
     """What the part's issuer wants back with it."""
     return part.replay.data if part.replay else {}

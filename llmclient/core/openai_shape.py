@@ -9,6 +9,8 @@ from llmclient import codec
 from llmclient.core.messages import (
     Cache,
     ChatMessage,
+    Content,
+    Document,
     Media,
     Part,
     Reasoning,
@@ -18,6 +20,7 @@ from llmclient.core.messages import (
     ToolResult,
     longest_mark,
 )
+from llmclient.core.wrappers import wrap_document
 from llmclient.errors import InvalidRequestError
 
 # Where other libraries' messages keep content. Any other unknown key is taken for the application's own.
@@ -41,7 +44,7 @@ def read_message(item: Mapping[str, Any]) -> ChatMessage:
 def add_mark(parts: list[Part], cache: Cache) -> None:
     """Put a cache mark on the last of these parts that takes one."""
     for at in reversed(range(len(parts))):
-        if isinstance(part := parts[at], Text | Media | ToolResult):
+        if isinstance(part := parts[at], Content | ToolResult):
             parts[at] = msgspec.structs.replace(part, cache=longest_mark([cache, part.cache]))
             return
     parts.append(Text("", cache))  # It is left out when it is sent, with a note.
@@ -257,5 +260,8 @@ def write_messages(message: ChatMessage) -> list[dict[str, Any]]:
 def _write_content(content: Any) -> Any:
     if isinstance(content, str):
         return content
-    parts = [write_part(part) for part in content if isinstance(part, Text | Media)]
+    plain = [
+        inner for part in content for inner in (wrap_document(part) if isinstance(part, Document) else [part])
+    ]
+    parts = [write_part(part) for part in plain if isinstance(part, Text | Media)]
     return codec.ANY.decode(codec.encode_fixing(parts)[0])

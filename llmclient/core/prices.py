@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 Amount: TypeAlias = Decimal | float | str
 # For a million tokens of input, output, cache reads, cache writes, reasoning and one-hour cache writes,
-# and for a thousand requests.
+# and for a thousand requests, web searches and file searches.
 _Rates: TypeAlias = tuple[Any, ...]
 _MILLION = 1_000_000
+# For a thousand web searches with no listed fee. Most vendors ask this, and they are never free.
+_USUAL_SEARCH_FEE = Decimal(10)
 EXACT = Context(prec=28)  # The application's own context may round to cents.
 
 
@@ -40,15 +42,21 @@ def dollars(value: object) -> Decimal | None:
 
 
 class Price(msgspec.Struct, frozen=True):
-    """US dollars for a million tokens. A cache rate that is left out is the input rate."""
+    """US dollars for a million tokens. A cache rate that is left out is the input rate.
+
+    `web_search` is for a thousand searches. Left out, it is the listed fee.
+    """
 
     input: Amount
     output: Amount = 0
     cache_read: Amount | None = None
     cache_write: Amount | None = None
+    web_search: Amount | None = None
 
     def __post_init__(self) -> None:
         for name, value in msgspec.structs.asdict(self).items():
+            if name == "web_search" and value is None:
+                continue
             amount = read_amount(self.input if value is None else value, f"Price.{name}")
             msgspec.structs.force_setattr(self, name, amount)
 
@@ -84,24 +92,31 @@ class PriceSource(msgspec.Struct, frozen=True):
         read, written = max(0, usage.cache_read_tokens or 0), max(0, usage.cache_write_tokens or 0)
         fresh, made = max(0, usage.input_tokens - read - written), max(0, usage.output_tokens or 0)
         thought = min(made, max(0, usage.reasoning_tokens or 0))
+        searches, lookups = max(0, usage.web_searches or 0), max(0, usage.file_searches or 0)
+        own = self.own or dict(self.by_served_model).get(served_model or "")
         rates: _Rates | None = None
         share = self.batch_share
-        if (own := self.own or dict(self.by_served_model).get(served_model or "")) is not None:
-            rates = (*msgspec.structs.astuple(own), own.output, own.cache_write, 0)
-        elif self.vendor is not None:
+        if self.vendor is not None and (own is None or lookups or (searches and own.web_search is None)):
             # The model that answered comes first: an alias or a deployment name can stand for anything.
             for model in (self.model,) if self.fixed or not served_model else (served_model, self.model):
                 listed = functools.partial(_listed_rates, self.vendor, model, at, fresh + read + written)
                 if (rates := listed(tier if share is None else None)) is not None:
-                    if share is not None and (in_batch := listed("batch")) != rates:
+                    if share is not None and own is None and (in_batch := listed("batch")) != rates:
                         rates, share = in_batch, None
                     break
+        if own is not None:
+            *tokens, own_fee = msgspec.structs.astuple(own)
+            fee, lookup_fee = rates[-2:] if rates else (_USUAL_SEARCH_FEE, 0)
+            rates = (*tokens, own.output, own.cache_write, 0, fee if own_fee is None else own_fee, lookup_fee)
         if rates is None:
             return None
         for_hour = min(written, max(0, hour_writes))
         counts = (fresh, made - thought, read, written - for_hour, thought, for_hour, _MILLION // 1000)
         with localcontext(EXACT):
-            return sum(map(operator.mul, rates, counts), Decimal(0)) * (share or 1) / _MILLION
+            cost: Decimal = sum(map(operator.mul, rates, counts), Decimal(0)) * (share or 1) / _MILLION
+            if searches or lookups:  # A batch has no discount on these.
+                cost += Decimal(rates[-2] * searches + rates[-1] * lookups) / 1000
+            return cost
 
 
 def _listed_rates(vendor: str, model: str, at: float, prompt_tokens: int, tier: str | None) -> _Rates | None:
@@ -126,7 +141,12 @@ def _listed_rates(vendor: str, model: str, at: float, prompt_tokens: int, tier: 
     fresh, made = rate("input_mtok"), rate("output_mtok")
     cache = rate("cache_read_mtok", fresh), rate("cache_write_mtok", fresh)
     special = rate("output_reasoning_mtok", made), rate("cache_write_1h_mtok", cache[1])
-    return fresh, made, *cache, *special, rate("requests_kcount")
+    per_request = rate("requests_kcount")  # A model that is sold so has its searches in that price.
+    fees = (
+        rate("web_searches_kcount", 0 if per_request else _USUAL_SEARCH_FEE),
+        rate("storage_searches_kcount"),
+    )
+    return fresh, made, *cache, *special, per_request, *fees
 
 
 @functools.lru_cache(maxsize=1024)
@@ -177,7 +197,7 @@ def read_prices(prices: object) -> dict[str, Price | str]:
             )
         except TypeError:
             raise ConfigurationError(
-                f"prices[{key!r}] must be a Price, a dict of input, output, cache_read and cache_write, "
-                "or a 'vendor:model' to price it as"
+                f"prices[{key!r}] must be a Price, a dict of input, output, cache_read, cache_write and "
+                "web_search, or a 'vendor:model' to price it as"
             ) from None
     return read

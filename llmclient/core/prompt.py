@@ -1,6 +1,5 @@
 """Reading what the caller passed as a prompt."""
 
-import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, Protocol, TypeAlias
@@ -126,8 +125,3 @@ def _spoken(message: ChatMessage) -> str:
     if message.role == "assistant":
         return message.text
     return "\n\n".join([part.text for part in message.parts if isinstance(part, Text | ToolResult)])
-
-
-def tagged(tag: str, text: str, gap: str = "") -> str:
-    safe = re.sub(rf"<(?=\s*+/?\s*+{tag})", "&lt;", text, flags=re.IGNORECASE)
-    return f"<{tag}>{gap}{safe}{gap}</{tag}>"

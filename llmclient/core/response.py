@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 import msgspec
 
 from llmclient import codec, errors
+from llmclient.core.citations import Citation
 from llmclient.core.http import Headers
 from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
 from llmclient.core.output import Mismatch, read_output
@@ -17,16 +18,16 @@ from llmclient.core.plain import EMPTY, FrozenDict, PlainData, RawReply, fields_
 from llmclient.core.prices import Bill, PriceSource
 from llmclient.core.storage import FORMAT as MESSAGES_FORMAT
 from llmclient.core.storage import VERSION as MESSAGES_VERSION
-from llmclient.core.storage import load_messages
+from llmclient.core.storage import is_grounded, load_messages
 from llmclient.errors import InvalidRequestError, LlmError
 
 T = TypeVar("T", bound=msgspec.Struct)
 T_co = TypeVar("T_co", covariant=True)
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter", "other"]
-Outcome: TypeAlias = Literal["answered", "failed", "skipped", "lost", "cancelled"]
+Outcome: TypeAlias = Literal["answered", "paused", "failed", "skipped", "lost", "cancelled"]
 
 _ANSWERS = ("response", "partial")  # The fields in which an error holds one.
-VERSION = 1  # Of what `Response.to_dict` writes.
+VERSION = 2  # Of what `Response.to_dict` writes. An answer with no sources or provider's tools is version 1.
 
 
 class Usage(PlainData, frozen=True, gc=False):
@@ -37,6 +38,8 @@ class Usage(PlainData, frozen=True, gc=False):
     cache_read_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+    web_searches: int | None = None  # Those that the provider ran and bills for.
+    file_searches: int | None = None
 
     @property
     def total_tokens(self) -> int | None:
@@ -185,19 +188,22 @@ class Response(PlainData, Generic[T_co], frozen=True):
         return msgspec.structs.replace(response, output=value)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields, `content`, `cost` and `raw`, as JSON values. `from_dict` reads them."""
-        return {"version": VERSION, **fields_of(self, "content", "cost", "raw", but=["raw_reply"])}
+        """The fields, `content`, `citations`, `cost` and `raw`, as JSON values. `from_dict` reads them."""
+        fields = fields_of(self, "content", "citations", "cost", "raw", but=["raw_reply"])
+        return {"version": VERSION if is_grounded([self.message]) else 1, **fields}
 
     def replace(self, *, content: str | None = None, **fields: Any) -> "Response[Any]":
         """A copy with other text, another whole `message`, or other fields.
 
         New text keeps the reasoning and the tool calls. All that repeats the old text is dropped, such as
-        `raw` and `output`. After a hook, the client validates `output` again.
+        `raw`, `citations` and `output`. After a hook, the client validates `output` again.
         """
         if content is not None:
             fields["message"] = _with_text(fields.get("message", self.message), content)
         if (message := fields.get("message", self.message)) != self.message:
             fields = dict.fromkeys(_FROM_THE_TEXT) | fields
+            if message.citations == self.message.citations and message.text != self.message.text:
+                fields["message"] = msgspec.structs.replace(message, citations=())
             if self.finish_reason == "tool_calls" and not message.tool_calls:
                 fields.setdefault("finish_reason", "stop")
         return msgspec.structs.replace(self, **fields)
@@ -219,6 +225,11 @@ class Response(PlainData, Generic[T_co], frozen=True):
     def content(self) -> str:
         """The answer's text."""
         return self.message.text
+
+    @property
+    def citations(self) -> list[Citation]:
+        """The answer's sources. Their spans index `content`."""
+        return list(self.message.citations)
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from llmclient.core import openai_shape
 from llmclient.core.messages import ChatMessage, Part, Reasoning, Replay, Text, ToolCall, as_content
 from llmclient.core.openai_shape import OPENAI, as_dict, field, without_nulls
+from llmclient.core.provider_parts import from_responses
 from llmclient.errors import InvalidRequestError
 
 # The provider's own tools at work, and its summary of earlier turns.
@@ -63,7 +64,18 @@ def read_item(item: Any) -> ChatMessage:
         return openai_shape.read_message(
             {"role": "tool", "tool_call_id": field(item, "call_id"), "content": output}
         )
-    return ChatMessage("assistant", [read_output(item)])
+    return ChatMessage("assistant", read_parts(item))
+
+
+def read_parts(item: Mapping[str, Any]) -> list[Part]:
+    """As `read_output`, but the item of a tool that the provider ran gives its call and its result."""
+    if item.get("type") not in PROVIDER_ITEMS or (pair := from_responses(item)) is None:
+        return [read_output(item)]
+    call, result = pair
+    return [
+        replace(call, replay=Replay(OPENAI, without_nulls(item))),
+        replace(result, replay=Replay(OPENAI, {})),
+    ]
 
 
 def read_output(item: Mapping[str, Any]) -> Part:

@@ -175,6 +175,13 @@ class Settings(TypedDict, total=False):
         Option(_read_tool_choice, "Whether it [must call one](tools.md#choosing)"),
     ]
     parallel_tool_calls: Annotated[bool | None, Option(BOOLEAN, "`False` allows one call at a time")]
+    max_pauses: Annotated[
+        int | None,
+        Option(
+            must_be("a whole number, 0 or more", lambda value: is_count(value, 0)),
+            "How often a [turn that pauses](grounding.md#turns-that-pause) is resumed. The default is 10",
+        ),
+    ]
     reasoning: Annotated[
         Effort | None, Option(one_of(*get_args(Effort)), "How much the model [reasons](history.md#reasoning)")
     ]

@@ -8,27 +8,31 @@ from typing import Any, get_args
 import msgspec
 
 from llmclient import codec
+from llmclient.core.citations import Citation
 from llmclient.core.messages import (
     Cache,
     ChatMessage,
-    Media,
+    Content,
     Part,
+    ProviderPart,
     Role,
-    Text,
     ToolResult,
+    documents_in,
 )
 from llmclient.core.prompt import Prompt, to_messages
 from llmclient.errors import InvalidRequestError
 
 FORMAT = "llmclient.messages"
-VERSION = 2  # It adds lifetimes to cache marks. A history with none is still written as version 1.
+# A history is written in the oldest version that holds it, so that older releases can read most. Version 2
+# adds lifetimes to cache marks, and 3 adds citations, documents and the provider's own tools.
+VERSION = 3
 
 
 class _StoredResult(msgspec.Struct, forbid_unknown_fields=True, tag="tool_result"):
     """A `ToolResult` whose content is typed, so that its parts are read as parts."""
 
     call_id: str
-    content: str | list[Text | Media]
+    content: str | list[Content]
     is_error: bool = False
     cache: Cache = False
 
@@ -42,10 +46,18 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
     role: Role
     content: str | list[_StoredPart]
     name: str | None = None
+    citations: tuple[Citation, ...] = ()
 
 
 class _History(msgspec.Struct):
     messages: list[_Stored]
+
+
+def is_grounded(messages: list[ChatMessage]) -> bool:
+    """Whether these messages hold what version 3 added."""
+    parts = [part for message in messages if type(message.content) is not str for part in message.parts]
+    has_tools = any([isinstance(part, ProviderPart) for part in parts])
+    return has_tools or any([message.citations for message in messages]) or bool(documents_in(messages))
 
 
 def dump_messages(messages: Prompt) -> str:
@@ -54,7 +66,8 @@ def dump_messages(messages: Prompt) -> str:
     parts = [part for message in read if type(message.content) is not str for part in message.parts]
     parts += [inner for part in parts if isinstance(part, ToolResult) for inner in part.parts]
     has_lifetime = any([isinstance(getattr(part, "cache", False), str) for part in parts])
-    stored = {"format": FORMAT, "version": 2 if has_lifetime else 1, "messages": read}
+    version = 3 if is_grounded(read) else 2 if has_lifetime else 1
+    stored = {"format": FORMAT, "version": version, "messages": read}
     try:
         return codec.encode(stored).decode()
     except UnicodeEncodeError:
@@ -99,9 +112,9 @@ def _check_version(stored: Any) -> None:
 
 def _message(item: _Stored) -> ChatMessage:
     if isinstance(item.content, str):
-        return ChatMessage(item.role, item.content, item.name)
+        return ChatMessage(item.role, item.content, item.name, item.citations)
     parts = [
         ToolResult(p.call_id, p.content, p.is_error, p.cache) if isinstance(p, _StoredResult) else p
         for p in item.content
     ]
-    return ChatMessage(item.role, parts, item.name)
+    return ChatMessage(item.role, parts, item.name, item.citations)

@@ -9,7 +9,7 @@ import types
 import typing
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, TypeAlias, overload
+from typing import Annotated, Any, ClassVar, TypeAlias, overload
 
 import msgspec
 
@@ -18,6 +18,7 @@ from llmclient.core.messages import CACHE_MARKS, Cache
 from llmclient.core.openai_shape import read_cache_mark
 from llmclient.core.output import Mismatch, json_checker
 from llmclient.core.policies import is_seconds
+from llmclient.core.provider_tools import HostedTool, ProviderTool, WebSearch, read_hosted_tool
 from llmclient.errors import InvalidRequestError
 
 # Weak, so that a closure made for one request does not outlive it.
@@ -102,6 +103,8 @@ def describe(function: Callable[..., Any]) -> Description:
 
 
 def _inspect(function: Callable[..., Any]) -> Description:
+    if inspect.isclass(function) and issubclass(function, HostedTool):
+        raise InvalidRequestError(f"{function.__name__} is a class: write {function.__name__}(...) in tools")
     import docstring_parser
     import pydantic
 
@@ -242,8 +245,17 @@ class Tool(msgspec.Struct, frozen=True):
         )
 
 
-ToolLike: TypeAlias = Tool | Callable[..., Any] | Mapping[str, Any]
-"""A `Tool`, a typed function, a pydantic model or dataclass, or an OpenAI tool dict."""
+class SearchOrTool(msgspec.Struct, frozen=True):
+    """A `WebSearch`, and the tool that an assistant offers to a provider that cannot run it."""
+
+    name: ClassVar[str] = WebSearch.name
+    search: WebSearch
+    tool: Tool
+
+
+AnyTool: TypeAlias = Tool | HostedTool | SearchOrTool
+ToolLike: TypeAlias = Tool | HostedTool | Callable[..., Any] | Mapping[str, Any]
+"""A `Tool`, a typed function, a pydantic model or dataclass, an OpenAI tool dict, or a provider's tool."""
 
 
 @overload
@@ -287,17 +299,22 @@ def tool(
     return make if function is None else make(function)
 
 
-def read_tools(tools: object) -> tuple[Tool, ...]:
+def read_tools(tools: object) -> tuple[AnyTool, ...]:
     if not isinstance(tools, Sequence) or isinstance(tools, str):
         raise ValueError("must be a list of functions, Tool values or OpenAI tool dicts")
     read = tuple([_read_tool(tool) for tool in tools])
     if len({tool.name for tool in read}) < len(read):
-        names = [tool.name for tool in read]
-        raise ValueError(f"has two tools named {max(names, key=names.count)!r}")
+        # A `ProviderTool` may share its name with others that the provider runs, as their stand-in.
+        names = [tool.name for tool in read if not isinstance(tool, ProviderTool)]
+        names += {tool.name for tool in read if isinstance(tool, ProviderTool)} & {
+            tool.name for tool in read if isinstance(tool, Tool)
+        }
+        if len(set(names)) < len(names):
+            raise ValueError(f"has two tools named {max(names, key=names.count)!r}")
     return read
 
 
-def _read_tool(tool: object) -> Tool:
+def _read_tool(tool: object) -> AnyTool:
     if isinstance(tool, Tool):
         return tool
     if callable(tool):
@@ -320,9 +337,18 @@ def _read_tool(tool: object) -> Tool:
             description, parameters = spec.get("description") or "", spec.get("parameters") or {}
             cache = read_cache_mark(tool) or read_cache_mark(spec)
             return Tool(spec.get("name", ""), description, parameters, bool(spec.get("strict")), cache=cache)
+    if isinstance(tool, AnyTool):
+        return tool
+    if isinstance(tool, Mapping) and (hosted := read_hosted_tool(tool)):
+        return hosted
     raise ValueError(
-        "takes functions, Tool values and OpenAI function dicts; send a provider's own tools with extra_body"
+        "takes functions, Tool values and OpenAI function dicts; wrap a provider's own tool in ProviderTool"
     )
+
+
+def runnable(tools: Iterable[AnyTool]) -> list[Tool]:
+    """Those whose calls come back to the caller."""
+    return [t.tool if isinstance(t, SearchOrTool) else t for t in tools if isinstance(t, Tool | SearchOrTool)]
 
 
 def tool_bytes(tools: Iterable[Tool]) -> int:

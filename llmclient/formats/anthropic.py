@@ -1,24 +1,33 @@
 """Anthropic's Messages format: requests, replies, token counts and the list of models."""
 
+from datetime import UTC, datetime
 from typing import Any, ClassVar, assert_never
 
 import msgspec
 
 from llmclient import codec
+from llmclient.core.citations import Citation
 from llmclient.core.messages import (
     Cache,
     ChatMessage,
+    Document,
     Media,
     Part,
+    ProviderToolCall,
+    ProviderToolResult,
     Reasoning,
     Text,
     ToolCall,
     ToolResult,
     exact_arguments,
+    own_data,
 )
 from llmclient.core.prices import dollars
+from llmclient.core.provider_parts import dict_of, dicts_of, from_anthropic
+from llmclient.core.provider_tools import WebFetch
 from llmclient.core.response import Usage, add_counts
 from llmclient.formats.claude import MOST_MARKS, STOP_REASONS, cache_control, fit_budget, put_long_marks_first
+from llmclient.providers import citing
 from llmclient.providers.base import BearerToken, Provider
 from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.draft import Slot
@@ -26,12 +35,15 @@ from llmclient.providers.failures import classify, read_finish
 from llmclient.providers.lookups.counting import Counter, counter, only
 from llmclient.providers.lookups.listing import Lister, lister, read_data_page
 from llmclient.providers.vendors import VENDORS
+from llmclient.translate.grounding import fetched_sources, native_sources
 from llmclient.translate.history import unsupported
 from llmclient.translate.models import ADAPTIVE
 from llmclient.translate.quirks import WEB_IMAGES, Quirks
 from llmclient.translate.request import Request
 
 _MEDIA = f"{WEB_IMAGES}|application/pdf"
+_CITED = {"enabled": True}
+_CONTAINER = "_container"  # Kept in the replay of the call that ran in it.
 _CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 
 
@@ -93,11 +105,13 @@ class Anthropic(Provider):
             wanted = {"type": "json_schema", "schema": request.schema}
             body["output_config"] = {**body.get("output_config", {}), "format": wanted}
         marked: list[dict[str, Any]] = []
-        if request.tools:
+        if request.tools or request.tool_specs:
             _add_tools(request, body, marked)
         if request.preamble:
             body["system"] = _system(request, marked)
         body["messages"] = _turns(request.messages, marked)
+        if request.documents or request.tool_specs:
+            _ground(request, body)
         if request.cache:
             _mark(body, request.cache, marked)  # Marks the last block without changing the history's bytes.
         if marked:
@@ -115,6 +129,7 @@ def _add_tools(request: Request, body: dict[str, Any], marked: list[dict[str, An
     for tool, block in zip(request.tools, body["tools"], strict=True):
         if cache := tool.cache or (tool is request.tools[-1] and not request.preamble and request.cache):
             _mark(block, cache, marked)
+    body["tools"][:0] = request.tool_specs  # First, so that a cache mark on the last tool covers them.
     choice = request.tool_choice or "auto"
     wanted: dict[str, Any] = (
         {"type": _CHOICES[choice]} if choice in _CHOICES else {"type": "tool", "name": choice}
@@ -123,6 +138,32 @@ def _add_tools(request: Request, body: dict[str, Any], marked: list[dict[str, An
         wanted["disable_parallel_tool_use"] = True
     if request.tool_choice or len(wanted) > 1:
         body["tool_choice"] = wanted
+
+
+def _ground(request: Request, body: dict[str, Any]) -> None:
+    """Turn citations on, and name the container in which code has run."""
+    fetches = any(isinstance(tool, WebFetch) for tool in request.hosted_tools) and request.output is None
+    blocks = [block for turn in body["messages"] for block in dicts_of(turn["content"])]
+    blocks += [inner for b in blocks if b["type"] == "tool_result" for inner in dicts_of(b.get("content"))]
+    documents = [block for block in blocks if block["type"] == "document"]
+    if fetches or any("citations" in block for block in documents):
+        for block in documents:  # Anthropic wants them on for every document or for none.
+            block["citations"] = _CITED
+    if fetches:
+        body["tools"] = [
+            {**t, "citations": _CITED} if t.get("name") == WebFetch.name else t for t in body["tools"]
+        ]
+    calls = [part for turn in request.messages for part in turn.parts if isinstance(part, ProviderToolCall)]
+    kept = [container for call in calls if (container := own_data(call).get(_CONTAINER))]
+    if kept and any("code_execution" in tool.name for tool in request.hosted_tools) and _is_alive(kept[-1]):
+        body["container"] = kept[-1]["id"]
+
+
+def _is_alive(container: dict[str, Any]) -> bool:
+    try:
+        return "id" in container and datetime.fromisoformat(container["expires_at"]) > datetime.now(UTC)
+    except (KeyError, TypeError, ValueError):
+        return False
 
 
 def _system(request: Request, marked: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
@@ -157,6 +198,15 @@ def _block(part: Part, marked: list[dict[str, Any]]) -> dict[str, Any]:
             block = {"type": "text", "text": part.text}
         case Media():
             block = {"type": "image" if part.kind == "image" else "document", "source": _source(part)}
+        case Document():
+            inner = part.content
+            plain = {"type": "text", "media_type": "text/plain", "data": inner}
+            block = {"type": "document", "source": plain if isinstance(inner, str) else _source(inner)}
+            block |= {"citations": _CITED, **({"title": part.title[:500]} if part.title else {})}
+            if part.url:
+                block["context"] = f"URL: {part.url}"
+        case ProviderToolCall() | ProviderToolResult():
+            return {key: value for key, value in own_data(part).items() if key != _CONTAINER}
         case ToolResult():
             content = (
                 part.content if isinstance(part.content, str) else [_block(p, marked) for p in part.parts]
@@ -223,6 +273,7 @@ class _Usage(msgspec.Struct):
     cost: Any = None  # From OpenRouter.
     is_byok: Any = None
     service_tier: Any = None
+    server_tool_use: Any = None
 
 
 class _StopDetails(msgspec.Struct):
@@ -236,6 +287,8 @@ class _Delta(msgspec.Struct, gc=False):
     partial_json: str | None = None
     stop_reason: str | None = None
     stop_details: _StopDetails | None = None
+    citation: Any = None
+    container: Any = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -253,6 +306,7 @@ class _Event(msgspec.Struct, gc=False):
     stop_reason: str | None = None
     stop_details: _StopDetails | None = None
     usage: _Usage | None = None
+    container: Any = None
 
 
 _EVENT = reader(_Event)
@@ -262,6 +316,12 @@ class AnthropicDecoder(Decoder):
     _stop: _Delta | _Event | None = None
     _usage: _Usage | None = None
     _bare_call: Slot | None = None  # It ended with no arguments: what comes next shows whether it was cut.
+    _text_start = 0  # Where the open text block begins in the answer.
+    _cited: list[dict[str, Any]] | None = None  # That block's citations.
+    _sources: list[Citation] | None = None
+    _code_call: dict[str, Any] | None = None  # The last block that ran code.
+    _container: Any = None
+    _searches = 0
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -293,6 +353,7 @@ class AnthropicDecoder(Decoder):
             self._on_message(event.message)
         elif kind == "message_delta":
             self._stop = event.delta or self._stop
+            self._container = (event.delta and event.delta.container) or self._container
             self._count(event.usage)
         elif kind == "message_stop":
             self._finish()
@@ -306,11 +367,11 @@ class AnthropicDecoder(Decoder):
     def _on_message(self, message: _Event) -> None:
         self.draft.model = message.model
         self.draft.response_id = message.id if isinstance(message.id, str) else None
-        self._stop = message
+        self._stop, self._container = message, message.container
         self._count(message.usage)
         for index, block in enumerate(message.content or ()):
             self._start_block(index, block)
-            if self._blocks:  # Text leaves nothing to end.
+            if self._blocks or self._cited:  # Plain text leaves nothing to end.
                 self._end_block(index)
 
     def _start_block(self, index: int, block: dict[str, Any]) -> None:
@@ -320,6 +381,9 @@ class AnthropicDecoder(Decoder):
             self._bare_call = None
         kind = block.get("type")
         if kind == "text":
+            self._text_start = draft.length() if index else 0
+            if "citations" in block:
+                self._cited = dicts_of(block["citations"])
             draft.text(block.get("text") or "")
             return
         if kind == "tool_use":
@@ -327,13 +391,17 @@ class AnthropicDecoder(Decoder):
         elif kind == "thinking":
             draft.split()
             draft.reasoning(block.get("thinking") or "")
-        elif kind:
-            draft.opaque(block)  # Redacted thinking, or the provider's own tools at work.
+        elif kind and not str(kind).endswith(("_tool_use", "_tool_result")):
+            draft.opaque(block)  # Such as redacted thinking.
         self._blocks[index] = (block, [])
 
     def _on_delta(self, index: int, delta: _Delta, data: bytes) -> None:
         if delta.thinking:
             self.draft.reasoning(delta.thinking)
+        elif delta.citation:
+            self._cited = self._cited or []
+            self._cited += dicts_of([delta.citation])
+            self.draft.progressed = True
         elif index in self._calls:
             self.draft.add_arguments(self._calls[index], delta.partial_json or "")
         elif (fragment := delta.signature or delta.partial_json) and index in self._blocks:
@@ -355,6 +423,8 @@ class AnthropicDecoder(Decoder):
         self.draft.progressed = True
 
     def _end_block(self, index: int) -> None:
+        if self._cited:
+            self._cite(self._cited)
         block, fragments = self._blocks.pop(index, ({}, []))
         if (call := self._calls.pop(index, None)) is not None:
             if not call.pieces and block.get("input"):
@@ -366,11 +436,34 @@ class AnthropicDecoder(Decoder):
         elif block.get("type") == "thinking":
             if signature := "".join(fragments) or block.get("signature"):
                 self.draft.sign(Reasoning, {"signature": signature})
-        elif fragments:
-            try:
-                block["input"] = codec.decode("".join(fragments), codec.ANY)
-            except codec.MALFORMED:
-                block["input"] = {}
+        elif block:
+            if fragments:
+                try:
+                    block["input"] = codec.decode("".join(fragments), codec.ANY)
+                except codec.MALFORMED:
+                    block["input"] = {}
+            self._on_tool_work(block)
+
+    def _on_tool_work(self, block: dict[str, Any]) -> None:
+        if (part := from_anthropic(block)) is None:
+            return
+        self.draft.tool_work(part, block)
+        if isinstance(part, ProviderToolCall):
+            self._code_call = block if part.name == "code_execution" else self._code_call
+        elif part.name == "web_fetch":
+            self._known_sources().extend(fetched_sources(part))
+        elif part.name == "web_search" and not part.is_error:  # The usage comes only at the end.
+            self._searches += 1
+            self.draft.count_searches(self._searches)
+
+    def _known_sources(self) -> list[Citation]:
+        if self._sources is None:
+            self._sources = native_sources(self.request)
+        return self._sources
+
+    def _cite(self, cited: list[dict[str, Any]]) -> None:
+        self._cited, sources = None, self._known_sources()
+        self.draft.cite_since(self._text_start, [citing.from_anthropic(each, sources) for each in cited])
 
     def _count(self, usage: _Usage | None) -> None:
         if usage is None:
@@ -384,6 +477,9 @@ class AnthropicDecoder(Decoder):
             summed = sum(map(_read_usage, usage.iterations), Usage())
             total = msgspec.structs.replace(summed, reasoning_tokens=total.reasoning_tokens)
         self.draft.usage = total
+        if usage.server_tool_use:
+            billed = citing.whole_number(dict_of(usage.server_tool_use).get("web_search_requests"))
+            self.draft.count_searches(billed or 0)
         self.draft.served_at(usage.service_tier)
         if usage.cache_creation is not None:
             self.draft.hour_write_tokens = usage.cache_creation.ephemeral_1h_input_tokens or 0
@@ -396,6 +492,11 @@ class AnthropicDecoder(Decoder):
         reason = STOP_REASONS.get(raw) or read_finish(raw or "")
         for index in list(self._blocks):
             self._end_block(index)
+        if self._cited:
+            self._cite(self._cited)
+        if self._code_call is not None and isinstance(self._container, dict):
+            self._code_call[_CONTAINER] = self._container
+        draft.is_paused = raw == "pause_turn"
         if raw is None and draft.is_empty:
             raise malformed("the reply holds no answer", "no_answer")
         if raw == "refusal" and stop and stop.stop_details and not draft.message().text:

@@ -8,27 +8,35 @@ from urllib.parse import quote
 import msgspec
 
 from llmclient import codec
+from llmclient.core.citations import Citation
 from llmclient.core.messages import (
     Cache,
+    Document,
     Media,
     Part,
+    ProviderToolCall,
+    ProviderToolResult,
     Reasoning,
     Text,
     ToolCall,
     ToolResult,
     exact_arguments,
     longest_mark,
+    own_data,
 )
+from llmclient.core.provider_parts import dicts_of, from_converse
 from llmclient.core.response import FinishReason, Usage, add_counts
 from llmclient.core.settings import merge
 from llmclient.errors import BAD_ANSWER, ProviderError
 from llmclient.formats.claude import MOST_MARKS, cache_control, fit_budget, put_long_marks_first
 from llmclient.formats.claude import STOP_REASONS as ANTHROPIC_STOP_REASONS
 from llmclient.framing import FAILURE, EventStream, Framer, WholeBody
+from llmclient.providers import citing
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.draft import Slot
 from llmclient.providers.failures import classify, read_finish
+from llmclient.translate.grounding import native_sources
 from llmclient.translate.history import unsupported
 from llmclient.translate.models import CONVERSE_FIELDS
 from llmclient.translate.quirks import Quirks, same_names
@@ -65,6 +73,9 @@ class Content:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._documents = 0
+        # Claude wants citations on for every document or for none.
+        parts = [part for turn in request.messages for part in turn.parts] if request.documents else []
+        self._cites = any(isinstance(part, Document) for part in parts)
         self._marks: list[tuple[list[Block], int, Cache, str | None]] = []
 
     def mark(self, blocks: list[Block], cache: Cache, kind: str | None = None) -> None:
@@ -161,6 +172,17 @@ class Content:
                 return {"text": part.text}
             case Media():
                 return self._media(part)
+            case Document():
+                inner = part.content
+                block = self._media(
+                    Media("text/plain", inner.encode(errors="replace")) if isinstance(inner, str) else inner
+                )
+                about = [
+                    f"{name}: {value}" for name, value in (("Title", part.title), ("URL", part.url)) if value
+                ]
+                return {"document": block["document"] | {"context": "\n".join(about)}} if about else block
+            case ProviderToolCall() | ProviderToolResult():
+                return own_data(part)
             case ToolCall():
                 return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": exact_arguments(part)}}
             case ToolResult():
@@ -187,6 +209,10 @@ class Content:
             # Names must differ, allow few characters and are read by the model, so a file's own is not used.
             self._documents += 1
             fields["name"] = f"Document {self._documents}"
+            if self._cites:
+                fields["citations"] = {"enabled": True}
+                if media.kind == "text" and media.data:  # Bytes are not cited.
+                    fields |= {"format": "txt", "source": {"text": media.data.decode(errors="replace")}}
         return {kind: fields}
 
 
@@ -232,9 +258,9 @@ class Converse(Provider):
     def body(self, request: Request) -> dict[str, Any]:
         body, content = self.start_body(request), Content(request)
         own_fields = {} if request.effort is None else _take_reasoning(request, request.effort, body)
-        if tools := _tools(request):
+        if tools := [*map(dict, request.tool_specs), *_tools(request)]:
             body["toolConfig"] = _tool_config(request, tools, content)
-            if not _may_call(request):
+            if not _may_call(request) and not request.tool_specs:
                 own_fields.update(request.quirks["no_calls_body"])
         if request.schema is not None and request.output is not None:
             wanted = {"name": request.output.name, "schema": codec.to_text(request.schema)}
@@ -320,6 +346,7 @@ class _Delta(msgspec.Struct, rename="camel", gc=False):
     tool_use: dict[str, str | None] | None = None
     tool_result: list[Any] | None = None
     image: dict[str, Any] | None = None
+    citation: dict[str, Any] | None = None
 
 
 class _Event(msgspec.Struct, rename="camel", gc=False):
@@ -341,6 +368,11 @@ _EVENT = reader(_Event)
 class ConverseDecoder(Decoder):
     _stop: _Event | None = None
     _bare_call: Slot | None = None  # It ended with no arguments: what comes next shows whether it was cut.
+    _text_start = 0  # Where the open block begins in the answer.
+    _claim_start = 0  # Where the last block of text began.
+    _cited: tuple[dict[str, Any], ...] = ()  # The open block's citations.
+    _sources: list[Citation] | None = None
+    _searches = 0
 
     def __init__(self, request: Request, may_call: bool) -> None:
         super().__init__(request)
@@ -392,6 +424,8 @@ class ConverseDecoder(Decoder):
         reason = STOP_REASONS.get(raw) or read_finish(raw or "")
         for index in list(self._blocks):
             self._end_block(index)
+        if self._cited:
+            self._end_text()
         if raw is None and self.draft.is_empty:
             raise malformed("the reply holds no answer", "no_answer")
         self.draft.finish(reason, raw)
@@ -413,6 +447,8 @@ class ConverseDecoder(Decoder):
             self._end_bare_call()
             for piece in [block] if "text" in block else block["citationsContent"].get("content") or ():
                 self.draft.text(piece.get("text") or "")
+            if "citationsContent" in block:
+                self._cited = (*dicts_of(block["citationsContent"].get("citations")),)
         elif (thought := block.get("reasoningContent")) is not None:
             self._on_delta(index, _Delta(reasoning_content=thought.get("reasoningText") or thought))
         else:
@@ -429,8 +465,7 @@ class ConverseDecoder(Decoder):
             if call.get("input"):
                 slot.pieces.append(codec.as_received(call["input"]))
         elif block.keys() & {"toolUse", "toolResult"}:
-            self.draft.opaque(block)  # The provider's own tools at work.
-            self._blocks[index] = (block, [])
+            self._blocks[index] = (block, [])  # The provider's own tools at work.
         elif "image" in block:
             self._blocks[index] = (block, [])
             self._on_delta(index, _Delta(image=block["image"]))
@@ -453,6 +488,8 @@ class ConverseDecoder(Decoder):
             piece = delta.tool_use.get("input")
             if index not in self._blocks:
                 return draft.add_arguments(self._calls[index], piece or "")
+        elif delta.citation is not None:
+            self._cited += (delta.citation,)
         elif delta.image is not None:
             piece = msgspec.convert((delta.image.get("source") or {}).get("bytes", ""), bytes)
         if pieces := [piece] if piece else delta.tool_result:
@@ -468,15 +505,12 @@ class ConverseDecoder(Decoder):
                 self.draft.end_call(call)
             return
         block, pieces = self._blocks.pop(index, ({}, []))
-        if not pieces:
+        if not (block or pieces):
+            self._end_text()
+        elif "toolResult" in block or "toolUse" in block:
+            self._on_tool_work(block, pieces)
+        elif not pieces:
             return
-        if "toolResult" in block:
-            block["toolResult"]["content"] = pieces
-        elif "toolUse" in block:
-            try:
-                block["toolUse"]["input"] = codec.decode("".join(pieces), codec.ANY)
-            except codec.MALFORMED:
-                block["toolUse"]["input"] = {}
         elif "image" in block:
             kind = block["image"].get("format")
             if kind not in ("png", "jpeg", "gif", "webp"):
@@ -484,6 +518,29 @@ class ConverseDecoder(Decoder):
             self.draft.media(Media(f"image/{kind}", b"".join(pieces)))
         else:
             self.draft.sign(Reasoning, {"signature": "".join(pieces)})
+
+    def _end_text(self) -> None:
+        """Claude's claim is inside its block. Nova's is the text before a block that has none."""
+        if (end := self.draft.length()) > self._text_start:
+            self._claim_start, self._text_start = self._text_start, end
+        if cited := self._cited:
+            if self._sources is None:
+                self._sources = native_sources(self.request)
+            self._cited, sources = (), self._sources
+            self.draft.cite_since(self._claim_start, [citing.from_converse(each, sources) for each in cited])
+
+    def _on_tool_work(self, block: dict[str, Any], pieces: list[Any]) -> None:
+        if pieces and "toolResult" in block:
+            block["toolResult"]["content"] = pieces
+        elif pieces:
+            try:
+                block["toolUse"]["input"] = codec.decode("".join(pieces), codec.ANY)
+            except codec.MALFORMED:
+                block["toolUse"]["input"] = {}
+        self.draft.tool_work(part := from_converse(block), block)
+        if isinstance(part, ProviderToolCall) and part.name == "web_search":
+            self._searches += 1
+            self.draft.count_searches(self._searches)
 
     def _end_bare_call(self) -> None:
         if self._bare_call is not None:

@@ -8,19 +8,27 @@ from urllib.parse import quote
 import msgspec
 
 from llmclient import codec
+from llmclient.core.citations import Citation, with_span
 from llmclient.core.messages import (
     ChatMessage,
+    Document,
     Media,
     Part,
+    ProviderToolCall,
+    ProviderToolResult,
     Reasoning,
+    SearchResult,
     Text,
     ToolCall,
     ToolResult,
     exact_arguments,
     own_data,
 )
+from llmclient.core.provider_parts import dict_of, dicts_of, from_gemini, text_of
 from llmclient.core.response import FinishReason, Usage, add_counts
+from llmclient.core.settings import merge
 from llmclient.errors import InvalidRequestError
+from llmclient.providers import citing
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder, reader
 from llmclient.providers.failures import classify, read_finish
@@ -29,7 +37,8 @@ from llmclient.providers.lookups.counting import Counter, counter
 from llmclient.providers.lookups.embedding import Embedded, Embedder, embedder, finite
 from llmclient.providers.lookups.listing import Lister, Page, lister, read_model
 from llmclient.providers.vendors import VENDORS
-from llmclient.translate.history import placeholder_signature
+from llmclient.translate.history import placeholder_signature, unsupported
+from llmclient.translate.hosted import SHOWS_TOOL_CALLS
 from llmclient.translate.models import gemini_thinking
 from llmclient.translate.quirks import LEVELS, Quirks
 from llmclient.translate.request import Request
@@ -110,6 +119,10 @@ class Gemini(Provider):
         if request.tools:
             declared = [{**tool.summary(), "parametersJsonSchema": tool.parameters} for tool in request.tools]
             body["tools"] = [{"functionDeclarations": declared}]
+        if request.tool_specs:
+            body["tools"] = [*body.get("tools", ()), *request.tool_specs]
+        if request.resume_token:
+            body["continuationToken"] = request.resume_token
         if choice := request.tool_choice:
             named = {"mode": "ANY", "allowedFunctionNames": [choice]}
             body["toolConfig"] = {
@@ -124,6 +137,10 @@ class Gemini(Provider):
             content = message.content
             parts = [{"text": content}] if type(content) is str else _parts(request, message, names)
             contents.append({"role": "model" if message.role == "assistant" else "user", "parts": parts})
+        # Gemini 3 needs this switch to mix its own tools with functions, whichever way they were asked for.
+        is_mixed = request.tools and request.tool_specs
+        if is_mixed and request.quirks["hosted_tools"].get("web_search", {}).get("body"):
+            return merge(body, SHOWS_TOOL_CALLS)
         return body
 
 
@@ -147,6 +164,10 @@ def _part(part: Part, names: dict[str, str]) -> dict[str, Any]:
             return _media(part)
         case ToolResult():
             return {"functionResponse": _response(part, names[part.call_id])}
+        case Document():
+            raise unsupported("documents to cite by itself")
+        case ProviderToolCall() | ProviderToolResult():
+            return dict(own_data(part))
         case Text():
             return {"text": part.text, **own_data(part)}
         case Reasoning():
@@ -206,6 +227,10 @@ class _Candidate(msgspec.Struct, rename="camel", gc=False):
     content: _Content | None = None
     finish_reason: str | None = None
     logprobs_result: Any = None
+    grounding_metadata: Any = None
+    url_context_metadata: Any = None
+    citation_metadata: Any = None
+    continuation_token: Any = None
 
 
 class _Feedback(msgspec.Struct, rename="camel", gc=False):
@@ -238,8 +263,11 @@ _BODY: msgspec.json.Decoder[_Frame | list[_Frame]] = reader(_Frame | list[_Frame
 class GeminiDecoder(Decoder):
     """The stream has no closing event: it ends with a finish reason, perhaps more usage, and then nothing."""
 
-    _finish: tuple[FinishReason, str] | None = None
+    _finish: tuple[FinishReason, str | None] | None = None
     _usage: _Usage | None = None
+    _grounded: tuple[_Candidate, ...] = ()  # The frames that told of sources.
+    _call_ids: tuple[str, ...] = ()  # Of the provider's own tools.
+    _shown: frozenset[str] = frozenset()  # Those tools, by name, whose work came as parts.
 
     def on_event(self, name: bytes, data: bytes) -> None:
         if name in (b"", b"message", b"error"):
@@ -250,10 +278,12 @@ class GeminiDecoder(Decoder):
         for frame in body if isinstance(body, list) else [body]:
             self._on_frame(frame)
         if self._finish is None and not isinstance(body, list) and not self.draft.is_empty:
-            self.draft.finish("other", None)
+            self._finish = ("other", None)
 
     def on_end(self) -> None:
         if self._finish is not None:
+            if self._grounded:
+                self._ground()
             self.draft.finish(*self._finish)
 
     def _on_frame(self, frame: _Frame) -> None:
@@ -273,6 +303,10 @@ class GeminiDecoder(Decoder):
             if raw and raw != "FINISH_REASON_UNSPECIFIED":  # First, so that a botched call is not given out.
                 blocked_image: FinishReason | None = "content_filter" if "IMAGE_" in raw else None
                 self._finish = (FINISH_REASONS.get(raw, blocked_image) or read_finish(raw), raw)
+                if raw == "CONTINUATION" and (token := text_of(candidate.continuation_token)):
+                    draft.is_paused, draft.resume_token = True, token
+            if candidate.grounding_metadata or candidate.url_context_metadata or candidate.citation_metadata:
+                self._grounded += (candidate,)
             self._on_parts((candidate.content and candidate.content.parts) or [])
             if candidate.logprobs_result and draft.logprobs is not None:
                 draft.logprobs += read_gemini_logprobs(candidate.logprobs_result)
@@ -316,7 +350,72 @@ class GeminiDecoder(Decoder):
             elif part.keys() == {"thoughtSignature"} and own:
                 draft.sign(Text, own)
             elif part:
-                draft.opaque(part)
+                self._on_other(part)
+
+    def _new_id(self) -> str:
+        request = self.request
+        return "call_" + codec.digest(len(request.messages), len(request.said), len(self._call_ids))[:9]
+
+    def _on_other(self, part: dict[str, Any]) -> None:
+        work = from_gemini(part, self._call_ids[-1] if self._call_ids else "", self._new_id())
+        if work is None:
+            return self.draft.opaque(part)
+        if isinstance(work, ProviderToolCall):
+            self._call_ids += (work.id,)
+            self._shown |= {work.name}
+        self.draft.tool_work(work, part)
+
+    def _ground(self) -> None:
+        """At the end, since a stream's supports count across all its text, and its chunks across frames."""
+        draft = self.draft
+
+        def listed(field: str, *keys: str) -> list[Any]:
+            lists = [dict_of(getattr(frame, field)).get(key) for frame in self._grounded for key in keys]
+            return [item for each in lists if isinstance(each, list) for item in each]
+
+        sources = [
+            citing.from_grounding_chunk(dict_of(c)) for c in listed("grounding_metadata", "groundingChunks")
+        ]
+        queries = list(
+            dict.fromkeys(filter(None, map(text_of, listed("grounding_metadata", "webSearchQueries"))))
+        )
+        fetched = [
+            page.get("retrievedUrl") for page in dicts_of(listed("url_context_metadata", "urlMetadata"))
+        ]
+        found = tuple([SearchResult(source.url, source.title, source.quote) for source in sources])
+        if queries:
+            draft.count_searches(1 if self.request.quirks["searches_billed_once"] else len(queries))
+        # Older models and Vertex tell of their work only here, and want none of it back.
+        for name, arguments in (("web_fetch", {"urls": fetched}), ("web_search", {"queries": queries})):
+            if any(arguments.values()) and name not in self._shown:
+                self._call_ids += (id := self._new_id(),)
+                results, found = ((), found) if name == "web_fetch" and queries else (found, ())
+                draft.tool_work(ProviderToolCall(id, name, arguments), {}, first=True)
+                draft.tool_work(ProviderToolResult(id, name, results=results), {}, first=True)
+        if found:
+            draft.add_results(found)
+        supports = dicts_of(listed("grounding_metadata", "groundingSupports"))
+        for recited in dicts_of(listed("citation_metadata", "citationSources", "citations")):
+            if source := citing.from_grounding_chunk({"web": recited}) if recited.get("uri") else None:
+                supports.append({"segment": recited, "groundingChunkIndices": [len(sources)]})
+                sources.append(source)
+        self._cite(supports, sources)
+
+    def _cite(self, supports: list[dict[str, Any]], sources: list[Citation]) -> None:
+        draft = self.draft
+        text, sent = draft.said(), draft.as_sent()
+        offsets, unused = citing.ByteOffsets(sent), dict(enumerate(sources))
+        for support in supports:
+            segment = dict_of(support.get("segment"))
+            start, end = offsets.index(segment.get("startIndex")), offsets.index(segment.get("endIndex"))
+            # Its offsets can be a byte off, or count from the start of one part, so its text decides.
+            span = citing.locate(Citation(), text, text_of(segment.get("text")) or sent[start:end], start)
+            for index in support.get("groundingChunkIndices") or ():
+                if type(index) is int and 0 <= index < len(sources):
+                    unused.pop(index, None)
+                    draft.cite(with_span(sources[index], span.start, span.end))
+        for source in unused.values():
+            draft.cite(source)
 
 
 class _Vector(msgspec.Struct):

@@ -8,7 +8,10 @@ import msgspec
 from llmclient import codec
 from llmclient.core.messages import (
     ChatMessage,
+    Document,
     Media,
+    ProviderToolCall,
+    ProviderToolResult,
     Reasoning,
     Text,
     ToolCall,
@@ -97,8 +100,8 @@ def _turns(message: ChatMessage, names: dict[str, str]) -> list[dict[str, Any]]:
     results = []
     for part in message.parts:
         match part:
-            case Text():
-                pass  # It is in `content`.
+            case Text() | Document() | ProviderToolCall() | ProviderToolResult():
+                pass  # Text is in `content`, and the others were made text.
             case Reasoning():
                 if part.text:
                     turn["thinking"] = turn.get("thinking", "") + part.text

@@ -6,12 +6,17 @@ from typing import Any, ClassVar, assert_never
 import msgspec
 
 from llmclient import codec
+from llmclient.core.citations import Citation
 from llmclient.core.messages import (
     Cache,
     ChatMessage,
+    Document,
     Media,
     Part,
+    ProviderToolCall,
+    ProviderToolResult,
     Reasoning,
+    SearchResult,
     Text,
     ToolCall,
     ToolResult,
@@ -19,10 +24,19 @@ from llmclient.core.messages import (
     paragraphs,
 )
 from llmclient.core.openai_shape import write_call, write_part
+from llmclient.core.provider_parts import (
+    dict_of,
+    dicts_of,
+    portable_name,
+    read_arguments,
+    read_results,
+    text_of,
+)
 from llmclient.core.response import FinishReason
 from llmclient.errors import InvalidRequestError
 from llmclient.formats.claude import cache_control, put_long_marks_first
 from llmclient.formats.openai_common import OpenAIEmbedder, OpenAIUsage, list_openai_models
+from llmclient.providers import citing
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import KEEPALIVE, Decoder, malformed, reader
 from llmclient.providers.draft import Slot
@@ -76,6 +90,8 @@ class OpenAIChat(Provider):
             body["stream"] = True
         if request.tools:
             body["tools"] = function_tools(request)
+        if request.tool_specs:
+            body["tools"] = [*request.tool_specs, *body.get("tools", ())]
         if choice := request.tool_choice:
             named = {"type": "function", "function": {"name": choice}}
             body["tool_choice"] = choice if choice in ("auto", "none", "required") else named
@@ -168,6 +184,8 @@ def _assistant(request: Request, message: ChatMessage) -> dict[str, Any]:
         match part:
             case Text() | ToolResult():
                 pass  # Text is in `content`, and a result has a turn of its own.
+            case Document() | ProviderToolCall() | ProviderToolResult():
+                pass  # This format takes none, so they were made text.
             case Media():
                 turn.setdefault("images", []).append(write_part(part))
             case ToolCall():
@@ -256,6 +274,8 @@ class _Delta(msgspec.Struct, gc=False):
     tool_calls: list[_Call] | None = None
     function_call: _Function | None = None
     images: list[_Image] | None = None
+    annotations: Any = None
+    executed_tools: Any = None  # Groq's own tools at work.
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -283,6 +303,8 @@ class _Frame(msgspec.Struct, gc=False):
     error: Any = None
     x_groq: _Groq | None = None
     base_resp: Any = None  # MiniMax's status.
+    citations: Any = None  # URLs, from Perplexity and xAI. Perplexity repeats them in every frame.
+    search_results: Any = None
 
 
 _FRAME = reader(_Frame)
@@ -294,6 +316,9 @@ class ChatDecoder(Decoder):
     _chunk: dict[str, str] | None = None  # What Mistral's thinking chunk held besides its text.
     _latest: Slot | None = None
     _tier: Any = None  # As the last frame named it.
+    _listing: _Frame | None = None  # The last frame that listed sources.
+    _annotations: tuple[dict[str, Any], ...] = ()
+    _executed: frozenset[str] = frozenset()  # The calls of Groq's own tools so far.
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -317,6 +342,8 @@ class ChatDecoder(Decoder):
             self.draft.served_at(self._tier)
         if frame.usage is not None or frame.error or frame.x_groq or frame.base_resp or not frame.choices:
             self._on_envelope(frame, data)
+        if frame.citations or frame.search_results:
+            self._listing = frame
         for choice in frame.choices or ():
             if choice.index:
                 continue
@@ -376,6 +403,8 @@ class ChatDecoder(Decoder):
     def _on_delta(self, delta: _Delta, whole: bool) -> None:
         if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
             self._on_reasoning(delta)
+        if delta.executed_tools or delta.annotations:
+            self._on_grounding(delta, whole)
         content = delta.content
         if isinstance(content, str):
             self.draft.text(content)
@@ -391,6 +420,37 @@ class ChatDecoder(Decoder):
                 self._on_call(call, whole)
         elif (old_style := delta.function_call) and (old_style.name or old_style.arguments):
             self._on_call(_Call(function=old_style), whole)
+
+    def _on_grounding(self, delta: _Delta, whole: bool) -> None:
+        self._annotations += (*dicts_of(delta.annotations),)
+        for tool in dicts_of(delta.executed_tools):  # A stream has each twice: begun, and with its output.
+            name = portable_name(tool.get("name") or tool.get("type"))
+            if (id := f"{name}_{tool.get('index')}") not in self._executed:
+                self._executed |= {id}
+                self.draft.tool_work(ProviderToolCall(id, name, read_arguments(tool.get("arguments"))), None)
+            if whole or "output" in tool:
+                found = read_results(dict_of(tool.get("search_results")).get("results"))
+                output = "" if found else text_of(tool.get("output")) or ""
+                self.draft.tool_work(ProviderToolResult(id, name, output, found), None)
+                self._annotations += (*[{"url": r.url, "title": r.title} for r in found],)
+                self.draft.count_searches(sum(each.startswith("web_search") for each in self._executed))
+
+    def _cite(self) -> None:
+        """At the end, since a source may come before the text that it marks."""
+        draft = self.draft
+        annotated = list(dict.fromkeys(filter(None, map(citing.from_annotation, self._annotations))))
+        draft.cite_within(draft.as_sent(), annotated)
+        if (frame := self._listing) is None:
+            return
+        results = {found.url: found for found in read_results(frame.search_results)}
+        urls = frame.citations if isinstance(frame.citations, list) else []
+        sources = {}
+        for number, url in enumerate([*map(text_of, urls), *[u for u in results if u not in urls]], 1):
+            if url and url not in [citation.url for citation in annotated]:
+                found = results.get(url) or SearchResult()
+                sources[number] = Citation(url=url, title=found.title, quote=found.text)
+        for citation in citing.from_markers(draft.said(), sources, unmarked=True):
+            draft.cite(citation)
 
     def _on_chunks(self, chunks: list[dict[str, Any]]) -> None:
         for fields in chunks:
@@ -489,6 +549,10 @@ class ChatDecoder(Decoder):
             draft.sign(Reasoning, {"field": self._field})
         elif self._chunk is not None:
             draft.sign(Reasoning, {"chunk": self._chunk})
+        if self._annotations or self._listing:
+            self._cite()
+        if self.request.hosted_tools and "web_search_options" in self.request.tool_body:
+            draft.count_searches(1)  # Such a model searches once for each request, and does not say so.
         draft.finish(FINISH_REASONS.get(raw, "other"), raw)
 
 

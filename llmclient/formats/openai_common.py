@@ -13,6 +13,7 @@ from llmclient.core.prices import EXACT, dollars
 from llmclient.core.response import Usage
 from llmclient.core.settings import merge
 from llmclient.providers.base import Provider
+from llmclient.providers.citing import whole_number
 from llmclient.providers.decoder import malformed, reader
 from llmclient.providers.draft import Draft
 from llmclient.providers.lookups.embedding import Embedded, Embedder, finite
@@ -50,9 +51,12 @@ class OpenAIUsage(msgspec.Struct, gc=False):
     is_byok: Any = None
     cost_in_usd_ticks: Any = None
     estimated_cost: Any = None
+    server_tool_use_details: Any = None  # OpenRouter's count of searches.
 
     def report_to(self, draft: Draft) -> None:
         draft.usage = self._counts()
+        if isinstance(details := self.server_tool_use_details, dict):
+            draft.count_searches(whole_number(details.get("web_search_requests")) or 0)
         if self.cost is not None or self.cost_in_usd_ticks is not None or self.estimated_cost is not None:
             draft.cost = self._cost()
 

@@ -8,10 +8,14 @@ from typing import Any, ClassVar, assert_never
 import msgspec
 
 from llmclient import codec
+from llmclient.core.citations import Citation, shifted
 from llmclient.core.messages import (
     ChatMessage,
+    Document,
     Media,
     Part,
+    ProviderToolCall,
+    ProviderToolResult,
     Reasoning,
     Text,
     ToolCall,
@@ -20,9 +24,11 @@ from llmclient.core.messages import (
     paragraphs,
 )
 from llmclient.core.openai_shape import media_url
+from llmclient.core.provider_parts import dict_of, dicts_of, from_responses, read_results
 from llmclient.core.response import FinishReason
 from llmclient.errors import UnavailableError
 from llmclient.formats.openai_common import OpenAIEmbedder, OpenAIUsage, list_openai_models
+from llmclient.providers import citing
 from llmclient.providers.base import Provider
 from llmclient.providers.decoder import Decoder, malformed, reader
 from llmclient.providers.failures import classify
@@ -93,6 +99,10 @@ class OpenAIResponses(Provider):
                 {"type": "function", **tool.summary(), "parameters": tool.parameters, "strict": tool.strict}
                 for tool in request.tools
             ] + body.get("tools", [])
+        if request.tool_specs:  # They take the place of a search that the model's name alone asks for.
+            kinds = [spec.get("type") for spec in request.tool_specs]
+            others = [t for t in body.get("tools", ()) if t["type"] == "function" or t["type"] not in kinds]
+            body["tools"] = [*others, *request.tool_specs]
         if choice := request.tool_choice:
             is_mode = choice in ("auto", "none", "required")
             body["tool_choice"] = choice if is_mode else {"type": "function", "name": choice}
@@ -134,8 +144,10 @@ def _item(part: Part) -> dict[str, Any]:
     match part:
         case ToolResult():
             return {"type": "function_call_output", "call_id": part.call_id, "output": _content(part.parts)}
-        case Media():
+        case Media() | Document():
             raise unsupported("media in an assistant turn")
+        case ProviderToolCall() | ProviderToolResult():
+            return own_data(part)
         case Text():
             return _message("assistant", part.text) | own_data(part)
         case ToolCall():
@@ -203,6 +215,8 @@ class _Response(msgspec.Struct):
     incomplete_details: _Incomplete | None = None
     usage: OpenAIUsage | None = None
     service_tier: Any = None
+    tool_usage: Any = None
+    citations: Any = None  # xAI's list of every page that it read.
     error: Any = None
 
 
@@ -214,6 +228,7 @@ class _Event(msgspec.Struct, gc=False):
     summary_index: int | None = None
     content_index: int | None = None
     item: dict[str, Any] | None = None
+    annotation: Any = None
     response: _Response | None = None
     error: Any = None
 
@@ -226,6 +241,10 @@ class ResponsesDecoder(Decoder):
     """Deltas give text early. Everything else is read from finished items, which a whole reply also has."""
 
     _thought: tuple[str, int] | None = None  # Which piece of the open reasoning item the deltas are in.
+    _annotations: tuple[dict[str, Any], ...] = ()  # From the events of the open message.
+    _numbered: dict[int, Citation] | None = None  # Perplexity's results, which the text cites by number.
+    _started: frozenset[str] = frozenset()  # The provider's own calls that have been announced.
+    _searches = _file_searches = 0
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -265,11 +284,15 @@ class ResponsesDecoder(Decoder):
             if event.item.get("phase") == "commentary":
                 self._commentary.add(event.output_index)
                 self.draft.split()
+            elif event.item.get("type") != "message" and event.item.get("id"):
+                self._on_tool_start(event.item)
         elif kind in _CLOSING:
             self._on_response(event.response or _Response(), kind.removeprefix("response."))
         elif event.response is not None:
             self.draft.model = event.response.model
             self.draft.served_at(event.response.service_tier)
+        elif event.annotation:
+            self._annotations += (*dicts_of([event.annotation]),)
         elif event.delta and kind.startswith("response."):  # Fragments of a call.
             self.draft.progressed = True
             if kind == "response.function_call_arguments.delta":
@@ -301,7 +324,50 @@ class ResponsesDecoder(Decoder):
                 if item.get("status") != "incomplete":
                     draft.end_call(slot)
             case _:
-                draft.opaque(item)
+                self._on_tool_item(item)
+
+    def _on_tool_start(self, item: dict[str, Any]) -> None:
+        if pair := from_responses(item):
+            self._started |= {pair[0].id}
+            self.draft.announce(pair[0])
+
+    def _on_tool_item(self, item: dict[str, Any]) -> None:
+        draft = self.draft
+        if (pair := from_responses(item, self._items_read.total())) is None:
+            return draft.opaque(item)
+        call, result = pair
+        draft.tool_work(call, item)
+        if call.id in self._started:
+            draft.events.pop()
+        draft.tool_work(result, {})
+        self._searches += call.name == "web_search" and not result.is_error
+        self._file_searches += call.name == "file_search" and not result.is_error
+        draft.count_searches(self._searches, self._file_searches)
+        if item["type"] in ("search_results", "fetch_url_results"):
+            numbered = self._numbered = self._numbered or {}
+            pages = dicts_of(item.get("results") or item.get("contents"))
+            for page, found in zip(pages, read_results(pages), strict=True):
+                number = citing.whole_number(page.get("id")) or max(numbered, default=0) + 1
+                numbered[number] = Citation(url=found.url, title=found.title, quote=found.text)
+
+    def _cite(self, parts: list[dict[str, Any]], text: str, announced: Sequence[dict[str, Any]]) -> None:
+        """Each part's spans count from its own start. Some servers leave the finished item bare."""
+        found, start = [], 0
+        for part in parts if any(part.get("annotations") for part in parts) else [{"annotations": announced}]:
+            read = map(citing.from_annotation, dicts_of(part.get("annotations")))
+            found += [shifted(citation, start) for citation in read if citation]
+            start += len(part.get("text") or part.get("refusal") or "")
+        self.draft.cite_within(text or self.draft.as_sent(), found)
+
+    def _cite_listed(self, urls: object) -> None:
+        draft = self.draft
+        known = {citation.url for citation in draft.message().citations}
+        for citation in citing.from_markers(draft.said(), self._numbered or {}, unmarked=True):
+            if citation.url not in known:
+                draft.cite(citation)
+        for url in urls if isinstance(urls, list) else ():
+            if isinstance(url, str) and url not in known:
+                draft.cite(Citation(url=url))
 
     def _on_message(self, item: dict[str, Any], index: int | None) -> None:
         draft, phase, parts = self.draft, item.get("phase"), item.get("content") or ()
@@ -312,6 +378,7 @@ class ResponsesDecoder(Decoder):
         draft.refused |= any([part.get("type") == "refusal" for part in parts])
         text = "".join([part.get("text") or part.get("refusal") or "" for part in parts])
         from_deltas, self._logprobs = self._logprobs, []
+        annotations, self._annotations = self._annotations, ()
         if not (text or streamed):
             return
         if phase == "commentary" or announced:
@@ -327,6 +394,8 @@ class ResponsesDecoder(Decoder):
             return draft.split()
         if not streamed:
             draft.text(text)
+        if annotations or any([part.get("annotations") for part in parts]):
+            self._cite(list(parts), text, annotations)
         if draft.logprobs is not None:
             whole = [token for part in parts for token in part.get("logprobs") or ()]
             draft.logprobs += read_logprobs(whole or from_deltas)
@@ -367,6 +436,10 @@ class ResponsesDecoder(Decoder):
             listed[kind] += 1
             if listed[kind] > self._items_read[kind]:
                 self._on_item(item, index)
+        if self._numbered or response.citations:
+            self._cite_listed(response.citations)
+        if self._searches and (billed := dict_of(dict_of(response.tool_usage).get("web_search"))):
+            draft.count_searches(citing.whole_number(billed.get("num_requests")) or 0, self._file_searches)
         if status in ("queued", "in_progress") or (
             draft.is_empty and not self._items_read and status != "incomplete"
         ):

@@ -37,7 +37,7 @@ from llmclient.translate.history import (
 from llmclient.translate.models import model_quirks
 from llmclient.translate.quirks import DEFAULTS, LateSystem, Quirks, layered
 from llmclient.translate.request import Request
-from llmclient.translate.settings import fit_output, fit_settings
+from llmclient.translate.settings import fit_first, fit_output, fit_settings
 from llmclient.translate.system import place_system, put_before_preamble, split_preamble
 
 
@@ -293,6 +293,10 @@ def translate(
         raise unsupported("a chat")
     request = Request(messages, stream, quirks, provider.issuer)
     request.live, request.format, request.model = live, provider.format, provider.model
+    if "resume" in settings:
+        request.resume_token = settings["resume"]
+        request.resumes = request.resume_token is None
+    settings = fit_first(request, settings)
     leading, rest = split_preamble(messages)
     if leading:
         leading = adapt_history(request, leading)
@@ -312,6 +316,8 @@ def translate(
     if quirks["binds_prefix"]:
         drop_stale_reasoning(request)
     body = provider.body(request)
+    if request.tool_body:
+        body = merge(body, request.tool_body)
     if extra_body:
         _note_replaced(request, body, extra_body)
         body = merge(body, extra_body)

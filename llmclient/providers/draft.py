@@ -3,19 +3,30 @@
 import re
 from collections import deque
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
 
 from llmclient import codec
-from llmclient.core.events import CustomEvent, ReasoningEvent, TextEvent, ToolCallEvent
+from llmclient.core.citations import Citation, shifted, with_span
+from llmclient.core.events import (
+    CitationEvent,
+    CustomEvent,
+    ReasoningEvent,
+    TextEvent,
+    ToolCallEvent,
+    progress_of,
+)
 from llmclient.core.messages import (
     ChatMessage,
     Media,
     Part,
+    ProviderPart,
+    ProviderToolResult,
     Reasoning,
     Replay,
+    SearchResult,
     Text,
     ToolCall,
     as_content,
@@ -25,12 +36,16 @@ from llmclient.core.messages import (
 )
 from llmclient.core.response import FinishReason, TokenLogprob, Usage
 from llmclient.errors import BAD_ANSWER, InvalidResponseError
+from llmclient.providers.citing import locate
 from llmclient.providers.failures import read_finish
 from llmclient.providers.filters import Echo, Opening, Partials, Stops, Thoughts, whole_characters
 from llmclient.providers.logprobs import covering
 from llmclient.providers.report import ReplyReport, check_prompt_was_read
 from llmclient.translate.history import prefix_of
 from llmclient.translate.request import Request
+
+if TYPE_CHECKING:
+    from llmclient.providers.quotes import Quotes
 
 
 class Slot(msgspec.Struct, eq=False):
@@ -43,6 +58,13 @@ class Slot(msgspec.Struct, eq=False):
     id: str = ""
     name: str = ""
     closed: bool = False
+    counted: int = 0  # How many of the pieces `size` covers.
+    size: int = 0
+
+    def joined(self) -> str:
+        self.pieces[:] = ["".join(self.pieces)]
+        self.counted, self.size = 1, len(self.pieces[0])
+        return self.pieces[0]
 
 
 class Draft(ReplyReport):
@@ -59,6 +81,13 @@ class Draft(ReplyReport):
     refused = False
     owes_answer = False  # Text was read as reasoning, so with nothing after it there is no answer.
     has_effects = False  # A gateway has run tools of its own.
+    is_paused = False  # The provider will go on with this turn if it is asked again.
+    resume_token: str | None = None  # What it then wants in place of the turn so far.
+    _searches = (0, 0)  # Of the web, and of files.
+    _citations: list[Citation] | None = None  # Their spans count the text of earlier requests too.
+    _quotes: "Quotes | None" = None
+    _quoted: list[tuple[Citation, str, int]]  # Checked, and waiting for their claims to be given out.
+    _skipped = 0  # Characters at the start of the text that turned out to be no part of the answer.
     _prefix: str | None = None
     _holds_text = False  # Until it is known whether that is reasoning.
 
@@ -78,6 +107,14 @@ class Draft(ReplyReport):
         self._partials = Partials(request.wrapped) if request.output and request.live else None
         if "logprobs" in request.settings:
             self.logprobs = []
+        if request.asks_for_quotes:
+            from llmclient.providers.quotes import Quotes
+
+            self._quoted = quoted = []
+            self._quotes = Quotes(request, lambda *found: quoted.append(found))
+        if request.resume_token and self._partials is not None:
+            self._partials.feed(request.said)
+        self._is_filtered = self._stops is not None or request.asks_for_quotes
 
     def text(self, piece: str) -> None:
         """Add to the answer."""
@@ -87,14 +124,16 @@ class Draft(ReplyReport):
         if self._half or not piece.isascii():
             piece, self._half = whole_characters(self._half + piece)
         if (opening := self._opening) is not None:
+            self._skipped += len(piece)
             thought, piece = opening.feed(piece)
+            self._skipped -= len(piece)
             if opening.done:
                 self._opening = None
             self._holds_text = not opening.done
             if thought:
                 self._add_thought(thought)
-        if self._stops is not None:
-            piece = self._stops.feed(piece)
+        if self._is_filtered:
+            piece = self._filter(piece)
         if piece:
             if self._text is None:
                 if self._thought_half:
@@ -151,6 +190,80 @@ class Draft(ReplyReport):
         self._open(Media).part = media
         self.progressed = True
 
+    def tool_work(self, part: ProviderPart, replay: dict[str, Any] | None, first: bool = False) -> None:
+        """Add a call or a result of the provider's own tool. `replay` is what goes back to it.
+
+        `first` is for work that is reported after the answer, though it was done before.
+        """
+        self._flush()
+        if replay is not None:
+            part = replace(part, replay=Replay(self._request.issuer, replay))
+        if first:
+            self._slots.insert(int(isinstance(part, ProviderToolResult)), Slot(type(part), part=part))
+        else:
+            self._open(type(part)).part = part
+            if self._partials is not None:  # Typed output is what follows.
+                self._partials = Partials(self._request.wrapped)
+        self.announce(part)
+
+    def announce(self, part: ProviderPart) -> None:
+        """Tell the caller of a stream how far the provider's own tool has come."""
+        self.progressed = self.has_content = True
+        self.events.append(progress_of(part))
+
+    def add_results(self, results: tuple[SearchResult, ...]) -> bool:
+        """Give late findings to the last result of a search or a fetch. Say whether there was one."""
+        for slot in reversed(self._slots):
+            if isinstance(slot.part, ProviderToolResult) and slot.part.name != "code_execution":
+                slot.part = replace(slot.part, results=(*slot.part.results, *results))
+                return True
+        return False
+
+    def count_searches(self, web: int, files: int = 0) -> None:
+        """Say how many the provider bills for, so far."""
+        self._searches = (web, files)
+        self.usage = replace(self.usage, web_searches=web or None, file_searches=files or None)
+
+    def length(self) -> int:
+        """Of this reply's text so far."""
+        total = 0
+        for slot in self._slots:
+            if slot.kind is Text:
+                slot.size += sum(map(len, slot.pieces[slot.counted :]))
+                slot.counted = len(slot.pieces)
+                total += slot.size
+        return total
+
+    def said(self) -> str:
+        """This reply's text so far, with all that was held back."""
+        self._flush()
+        return "".join([slot.joined() for slot in self._slots if slot.kind is Text])
+
+    def as_sent(self) -> str:
+        """A text in which the provider's own offsets hold. What was parted from its start is blank."""
+        text = self.said()
+        return " " * self._skipped + (text if self._quotes is None else "".join(self._quotes.raw))
+
+    def cite(self, citation: Citation) -> None:
+        """Add a source. Its span indexes this reply's text so far."""
+        if self._citations is None:
+            self._citations = []
+        self._citations.append(citation := shifted(citation, len(self._request.said)))
+        self.events.append(CitationEvent(citation))
+
+    def cite_since(self, start: int, citations: list[Citation]) -> None:
+        """Add the sources of the text from `start` on."""
+        end = self.length()
+        for citation in citations:
+            self.cite(with_span(citation, start, end))
+
+    def cite_within(self, sent: str, citations: list[Citation]) -> None:
+        """Add sources whose spans index `sent`, the provider's own version of the end of the text."""
+        text = self.said()
+        for citation in citations:
+            cited = "" if citation.start is None else sent[citation.start : citation.end]
+            self.cite(locate(citation, text, cited, len(text) - len(sent) + (citation.start or 0)))
+
     def custom(self, name: str, data: Any) -> None:
         """Pass on a gateway's own event."""
         self.events.append(CustomEvent(name, data))
@@ -194,8 +307,13 @@ class Draft(ReplyReport):
             reason = read_finish(raw)
         # A server that counts reasoning tokens has kept the reasoning out of the text.
         self._end_opening(cut=reason == "length" and not self.usage.reasoning_tokens)
+        if self._quotes is not None:
+            self._unfiltered(self._quotes.flush(cut=reason == "length"), self._stops)
+            self._quotes.finish()
         self._flush()
-        if reason == "other" and self.is_empty:
+        if self._searches != (0, 0):
+            self.count_searches(*self._searches)
+        if reason == "other" and self.is_empty and not self.is_paused:
             raise InvalidResponseError(f"the reply holds no answer: it ended as {raw}", code="no_answer")
         while self._open_calls:
             slot = self._open_calls.popleft()
@@ -215,6 +333,9 @@ class Draft(ReplyReport):
             reason = "tool_calls" if self._calls.ids else "stop"
         # Set first, so that a failure below is charged by the usage that was reported.
         self.finish_reason, self.raw_finish_reason, self.is_final = reason, raw, True
+        if self.is_paused and not (self._calls.ids or self.refused or (self._stops and self._stops.hit)):
+            return
+        self.is_paused = False
         if reason == "length" and self._request.limit_is_ours and not self._has_answer():
             limit = self._request.settings["max_tokens"]
             raise InvalidResponseError(
@@ -249,7 +370,30 @@ class Draft(ReplyReport):
         for slot in self._slots:
             if (part := self._part(slot)) is not None:
                 parts.append(part)
-        return ChatMessage("assistant", as_content(parts) if parts else "")
+        content = as_content(parts) if parts else ""
+        return ChatMessage("assistant", content, None, tuple(self._citations) if self._citations else ())
+
+    def _filter(self, piece: str) -> str:
+        if self._quotes is not None:
+            if self._quoted:
+                self._give_quoted()
+            piece = self._quotes.feed(piece)
+        return piece if self._stops is None else self._stops.feed(piece)
+
+    def _unfiltered(self, text: str, stops: Stops | None = None) -> None:
+        """Add text that a filter had held back. It still passes `stops`."""
+        self._is_filtered = False
+        self.text(text if stops is None else stops.feed(text))
+        self._is_filtered = True
+
+    def _give_quoted(self) -> None:
+        if self._stops is None or not self._stops.held:
+            text = "".join([slot.joined() for slot in self._slots if slot.kind is Text])
+            for citation, claim, start in self._quoted:
+                located = locate(citation, text, claim, start)
+                if located.start is not None or not (self._stops and self._stops.hit):
+                    self.cite(located)
+            self._quoted.clear()
 
     def _open(self, kind: type[Part]) -> Slot:
         self._text = self._thought = None
@@ -271,12 +415,13 @@ class Draft(ReplyReport):
             thought, text = opening.flush(cut)
             self.owes_answer |= opening.is_open
             self._add_thought(thought)
+            self._skipped -= len(text)
             self.text(text)
 
     def _part_late_thought(self, tag: str) -> None:
         """Only a closing tag shows that a model that we do not know started inside its reasoning."""
         first = self._slots[0]
-        first.pieces[:] = [text := "".join(first.pieces)]
+        text = first.joined()
         thought, found, answer = text.partition(f"</{tag}>\n")
         if not found or first.kind is not Text or f"<{tag}>" in thought or thought.count("```") % 2:
             return  # There is no such tag, or it is a part of an example.
@@ -284,6 +429,8 @@ class Draft(ReplyReport):
         if any(f"{tag}>" in said for said in (request.system, *(turn.text for turn in request.messages))):
             return  # The tag is a subject of the conversation.
         first.pieces[:] = [answer.lstrip()]
+        if self._citations:
+            self._citations = [shifted(each, len(first.joined()) - len(text)) for each in self._citations]
         self._slots.insert(0, Slot(Reasoning, [thought]))
         self._note_retraction()
 
@@ -294,7 +441,10 @@ class Draft(ReplyReport):
             self._request.note("reasoning_parted", "the text before a lone closing tag was read as reasoning")
 
     def _has_answer(self) -> bool:
-        return any(slot.part or (slot.kind is Text and "".join(slot.pieces).strip()) for slot in self._slots)
+        return any(
+            isinstance(slot.part, ToolCall | Media) or (slot.kind is Text and slot.joined().strip())
+            for slot in self._slots
+        )
 
     def _flush(self) -> None:
         """Give out what was held back, before something else takes the next place."""
@@ -305,10 +455,17 @@ class Draft(ReplyReport):
         if self._half:
             self._half = ""
             self.text("\ufffd")
+        if self._is_filtered:
+            self._flush_filters()
+
+    def _flush_filters(self) -> None:
+        if self._quotes is not None:
+            self._unfiltered(self._quotes.flush(), self._stops)
         if (stops := self._stops) is not None and stops.held:
-            self._stops = None
-            self.text(stops.held)
-            self._stops, stops.held = stops, ""
+            self._unfiltered(stops.held)
+            stops.held = ""
+        if self._quotes is not None and self._quoted:
+            self._give_quoted()
 
     def _flush_thought(self) -> None:
         self._thought_half = ""

@@ -153,6 +153,10 @@ class Partials:
         self._due_time = 0.0
         self._last: Any = None
 
+    @property
+    def has_value(self) -> bool:
+        return self._last is not None
+
     def feed(self, piece: str) -> PartialEvent | None:
         self._pieces.append(piece)
         self._size += len(piece)

@@ -10,9 +10,11 @@ import msgspec
 
 from llmclient.core.settings import ServiceTier
 from llmclient.errors import ConfigurationError
+from llmclient.translate.hosted import CLAUDE_TOOLS, OPENAI_TOOLS, OPENROUTER_TOOLS
 from llmclient.translate.quirks import (
     ALL_LEVELS,
     ALL_MEDIA,
+    CITED_BY_CLAUDE,
     LEVELS,
     LOGPROBS,
     PENALTIES,
@@ -64,6 +66,7 @@ _OPENAI_HOME: Quirks = {
     "inline_bytes": {"application/pdf": 37_500_000, ALL_MEDIA: 384_000_000},
     "uploads": "openai",
 }
+CLAUDE_HOME: Quirks = {"hosted_tools": CLAUDE_TOOLS, "cited_documents": CITED_BY_CLAUDE}
 _NOT_STORED = {"store": False}  # Left out, the vendor may keep the conversation in its logs.
 # These only constrain tokens, so the model learns the schema from the prompt.
 _SELF_HOSTED: Quirks = {
@@ -93,7 +96,7 @@ OPENAI = Vendor(
     ("OPENAI_API_KEY",),
     "OPENAI_BASE_URL",
     quirks={"service_tiers": same_names(*get_args(ServiceTier))},
-    home_quirks=_OPENAI_HOME,
+    home_quirks={**_OPENAI_HOME, "hosted_tools": OPENAI_TOOLS},
     other_hosts=r"[a-z]{2}\.api\.openai\.com",
     format_elsewhere="openai-chat",
     account_variables={"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
@@ -123,6 +126,7 @@ _ROWS = (
             "inline_bytes": {"image/.+": 7_864_320, ALL_MEDIA: 24_000_000},
             "uploads": "anthropic",
         },
+        home_quirks=CLAUDE_HOME,
         token_variable="ANTHROPIC_AUTH_TOKEN",
     ),
     OPENAI,
@@ -165,6 +169,7 @@ _ROWS = (
             "service_tiers": USUAL_TIERS,
             "cache_marks": True,
             "reasoning_details": True,
+            "hosted_tools": OPENROUTER_TOOLS,
             "media_urls": "image/.+|application/pdf",
             "assistant_media": "image/.+",
         },

@@ -6,7 +6,18 @@ from urllib.parse import urlsplit
 from llmclient import codec
 from llmclient.calls.chat import Chat
 from llmclient.chain.operation import Operation
-from llmclient.core.messages import ChatMessage, Media, Part, Reasoning, Text, ToolCall, ToolResult
+from llmclient.core.messages import (
+    ChatMessage,
+    Document,
+    Media,
+    Part,
+    ProviderToolCall,
+    ProviderToolResult,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from llmclient.core.response import Response, Usage
 from llmclient.core.settings import SETTINGS
 from llmclient.targets.target import Target
@@ -72,6 +83,7 @@ def of_usage(usage: Usage, prefix: str) -> Attributes:
             f"{prefix}.cache_read.input_tokens": usage.cache_read_tokens,
             f"{prefix}.cache_creation.input_tokens": usage.cache_write_tokens,
             f"{prefix}.reasoning.output_tokens": usage.reasoning_tokens,
+            f"{prefix}.web_searches": usage.web_searches,
         }
     )
 
@@ -112,5 +124,13 @@ def _part(part: Part) -> Attributes:
             return {"type": "tool_call_response", "id": part.call_id, "response": part.text}
         case Media():  # Not its bytes, which are large, or its URL, which may be signed.
             return {"type": "media", "mime_type": part.media_type}
+        case Document():
+            inner = Text(part.content) if isinstance(part.content, str) else part.content
+            return _part(inner) | {"type": "document", "title": part.title}
+        case ProviderToolCall():
+            return {"type": "server_tool_call", "id": part.id, "name": part.name, "arguments": part.arguments}
+        case ProviderToolResult():
+            found = {"text": part.text, "results": part.results}
+            return {"type": "server_tool_call_response", "id": part.call_id, "response": found}
         case _:
             assert_never(part)

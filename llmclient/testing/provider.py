@@ -6,20 +6,32 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
+from msgspec.structs import replace
 
 from llmclient import codec, runtime
+from llmclient.core.citations import Citation
 from llmclient.core.events import CustomEvent
 from llmclient.core.http import HttpRequest
 from llmclient.core.messages import (
     ChatMessage,
     Media,
     Part,
+    ProviderToolCall,
+    ProviderToolResult,
     Reasoning,
     Text,
     ToolCall,
     ToolResult,
     message_bytes,
     text_bytes,
+)
+from llmclient.core.provider_tools import (
+    FORMATS,
+    CodeExecution,
+    HostedTool,
+    ProviderTool,
+    WebFetch,
+    WebSearch,
 )
 from llmclient.core.response import Usage
 from llmclient.core.settings import WIRE_SETTINGS
@@ -44,6 +56,7 @@ from llmclient.testing.script import (
     is_function,
     steps_of,
 )
+from llmclient.translate.hosted import CLAUDE_TOOLS
 from llmclient.translate.quirks import DEFAULTS, LEVELS, Quirks
 from llmclient.translate.request import Request
 
@@ -51,6 +64,7 @@ if TYPE_CHECKING:
     import anyio
 
 _FRAMES = {kind.__name__: kind for kind in Frame.__args__}
+_HOSTED = {kind.__name__: kind for kind in (WebSearch, WebFetch, CodeExecution, ProviderTool)}
 
 # The fake accepts every feature, whatever its model is called, so that `requests` shows what was asked.
 _QUIRKS: Quirks = {
@@ -74,6 +88,9 @@ _QUIRKS: Quirks = {
     "image_detail": True,
     "plain_tool_schemas": False,
     "think_tag": "",
+    "hosted_tools": CLAUDE_TOOLS,
+    "hosted_formats": " ".join(FORMATS),
+    "cited_documents": ".+",
 }
 
 
@@ -88,6 +105,7 @@ class FakeRequest(msgspec.Struct, frozen=True):
     stream: bool
     extra_body: dict[str, Any]
     headers: dict[str, str]
+    provider_tools: tuple[HostedTool, ...] = ()  # Such as `WebSearch`, without its fallback.
 
     @property
     def text(self) -> str:
@@ -118,6 +136,10 @@ def write_request(request: Request) -> dict[str, Any]:
         "history": codec.decode(dump_messages(request.messages), codec.OBJECT),
         "system": request.system,
         "tools": [[tool.name, tool.description, tool.parameters, tool.strict] for tool in request.tools],
+        "provider_tools": [
+            [type(tool).__name__, replace(tool, fallback=None) if isinstance(tool, WebSearch) else tool]
+            for tool in request.hosted_tools
+        ],
         "options": {**request.settings, **{name: value for name, value in more.items() if value}},
         "output_schema": request.output and request.output.schema,
         "stream": request.stream,
@@ -131,6 +153,7 @@ def read_request(request: HttpRequest) -> FakeRequest:
     asked = body.pop("fake_request")
     messages = load_messages(codec.encode(asked.pop("history")))
     tools = tuple(Tool(*fields) for fields in asked.pop("tools"))
+    asked["provider_tools"] = tuple(_HOSTED[kind](**fields) for kind, fields in asked["provider_tools"])
     return FakeRequest(messages, tools=tools, extra_body=body, headers=request.headers, **asked)
 
 
@@ -154,10 +177,18 @@ class FakeDecoder(Decoder):
                 draft.call(id, tool, raw if arguments is None else arguments)
             case Media() as media:
                 draft.media(media)
+            case ProviderToolCall() | ProviderToolResult() as work:
+                draft.tool_work(replace(work, replay=None), {"scripted": True})
+                if isinstance(work, ProviderToolCall) and work.name == WebSearch.name:
+                    draft.count_searches((draft.usage.web_searches or 0) + 1)
+            case Citation() as citation:
+                draft.cite(citation)
             case CustomEvent(event, payload):
                 draft.custom(event, payload)
             case Usage() as usage:
                 draft.usage = usage
+                if usage.web_searches is not None:
+                    draft.count_searches(usage.web_searches, usage.file_searches or 0)
             case Finish(reason):
                 draft.finish(reason, reason)
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 import msgspec
 
 from llmclient import codec, errors
+from llmclient.core.citations import Citation
 from llmclient.core.events import CustomEvent
-from llmclient.core.messages import ChatMessage, Media, Reasoning, Text, ToolCall
+from llmclient.core.messages import ChatMessage, Media, ProviderPart, Reasoning, Text, ToolCall
 from llmclient.core.response import FinishReason, Usage
 
 if TYPE_CHECKING:
@@ -33,7 +34,9 @@ class Finish(msgspec.Struct, frozen=True):
             raise errors.ConfigurationError(f"a finish reason is one of {reasons}, not {self.reason!r}")
 
 
-Frame: TypeAlias = Text | Reasoning | ToolCall | Media | CustomEvent | Usage | Finish
+Frame: TypeAlias = (
+    Text | Reasoning | ToolCall | Media | ProviderPart | Citation | CustomEvent | Usage | Finish
+)
 Step: TypeAlias = Frame | float | errors.LlmError  # A number is seconds to wait.
 Item: TypeAlias = "Step | str | ChatMessage | Mapping[str, Any] | BaseModel | type[errors.LlmError]"
 Entry: TypeAlias = "Item | Sequence[Item] | Callable[..., Any]"
@@ -113,7 +116,7 @@ def _steps(item: Any, by_word: bool) -> list[Step]:
         return _words(item) if by_word else [Text(item)]
     if isinstance(item, ChatMessage) and item.role == "assistant":
         parts = [item.content] if isinstance(item.content, str) else item.parts
-        return [step for part in parts for step in _steps(part, by_word)]
+        return [step for part in (*parts, *item.citations) for step in _steps(part, by_word)]
     if isinstance(item, ToolCall) and item.arguments is not None:
         return [ToolCall.parse(item.id, item.name, _json(item.arguments))]
     if isinstance(item, Frame) or is_delay(item):

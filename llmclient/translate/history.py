@@ -1,7 +1,8 @@
 """Making a history, from any provider, acceptable to this one.
 
-In this order: blank text is left out, tool results are paired with their calls, each part is adapted, a last
-assistant turn is sent as the model takes it, and signed reasoning that follows a changed history is left out.
+In this order: documents and the work of a provider's tools are fitted, blank text is left out, tool results
+are paired with their calls, each part is adapted, a last assistant turn is sent as the model takes it, and
+signed reasoning that follows a changed history is left out.
 """
 
 import hashlib
@@ -11,7 +12,7 @@ import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, TypeVar, assert_never
+from typing import Any, assert_never
 
 import msgspec
 from msgspec.structs import replace
@@ -19,10 +20,13 @@ from msgspec.structs import replace
 from llmclient import codec
 from llmclient.core.messages import (
     ChatMessage,
+    Content,
+    Document,
     Media,
     Part,
+    ProviderToolCall,
+    ProviderToolResult,
     Reasoning,
-    Replay,
     Text,
     ToolCall,
     ToolResult,
@@ -32,20 +36,17 @@ from llmclient.core.messages import (
     longest_mark,
     sniff,
 )
-from llmclient.core.openai_shape import ANTHROPIC, GOOGLE, MAKERS, OPENAI, OPENROUTER
-from llmclient.core.prompt import tagged
-from llmclient.errors import InvalidRequestError, UnsupportedError
+from llmclient.core.wrappers import tagged
+from llmclient.errors import InvalidRequestError
+from llmclient.translate.grounding import fit_grounding
 from llmclient.translate.quirks import ALL_MEDIA, Quirks
 from llmclient.translate.request import Request
+from llmclient.translate.request import unsupported as unsupported
+from llmclient.translate.signatures import Signed, adopt_signature, is_own
 from llmclient.translate.system import name_in_text
 
-_Signed = TypeVar("_Signed", bound=Text | Reasoning | ToolCall)
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 _SPEAKER = re.compile(r"[^\s<|\\/>]+")  # OpenAI refuses any other name.
-
-
-def unsupported(what: str) -> UnsupportedError:
-    return UnsupportedError(f"passed over: it cannot take {what}", code="unsupported")
 
 
 def encode_for_wire(value: Any) -> tuple[bytes, bool]:
@@ -62,6 +63,7 @@ def adapt_history(request: Request, messages: list[ChatMessage]) -> list[ChatMes
             break
     else:
         return messages  # Nothing below changes plain text.
+    messages = fit_grounding(request, messages)
     kept = [adapted for message in messages if (adapted := _without_blanks(request, message))]
     return [turn for message in pair_results(request, kept) for turn in _adapt_turn(request, message)]
 
@@ -82,7 +84,7 @@ def _without_blanks(request: Request, message: ChatMessage) -> ChatMessage | Non
         # Reasoning with no answer after it is refused.
         if any(
             not isinstance(p, Reasoning)
-            or (_is_provider_block(p) and _is_own(request, _adopt_signature(request, p)))
+            or (_is_provider_block(p) and is_own(request, adopt_signature(request, p)))
             for p in parts
         ):
             return ChatMessage(message.role, parts, message.name)
@@ -93,7 +95,7 @@ def _without_blanks(request: Request, message: ChatMessage) -> ChatMessage | Non
 def _drop_blank_text(request: Request, message: ChatMessage) -> list[Part]:
     parts: list[Part] = []
     for part in message.parts:
-        if isinstance(part, Text) and is_blank(part.text) and not _is_own(request, part):
+        if isinstance(part, Text) and is_blank(part.text) and not is_own(request, part):
             if part.cache:
                 request.note("cache_mark_dropped", "a cache mark was left out: it stood on no text")
             elif len(message.parts) > 1:
@@ -101,10 +103,6 @@ def _drop_blank_text(request: Request, message: ChatMessage) -> list[Part]:
         else:
             parts.append(part)
     return parts
-
-
-def _is_own(request: Request, part: Text | Reasoning | ToolCall) -> bool:
-    return part.replay is not None and part.replay.issuer == request.issuer and request.quirks["replay"]
 
 
 def _adapt_turn(request: Request, message: ChatMessage) -> Iterator[ChatMessage]:
@@ -154,11 +152,16 @@ def _adapt_part(request: Request, message: ChatMessage, part: Part, attachments:
         case ToolCall():
             return _adapt_call(request, _without_foreign_signature(request, part))
         case Reasoning():
-            if _is_own(request, part := _adopt_signature(request, part)):
+            if is_own(request, part := adopt_signature(request, part)):
                 return part
             what = "a block of another endpoint's own" if _is_provider_block(part) else "reasoning"
             request.note("reasoning_dropped", f"{what} was left out: this endpoint does not take it back")
             return None
+        case Document() if isinstance(part.content, Media):
+            _check_media(request, part.content)
+            return part
+        case Document() | ProviderToolCall() | ProviderToolResult():
+            return part  # Those that this provider cannot take are text by now.
         case _:
             assert_never(part)
 
@@ -169,9 +172,9 @@ def _is_provider_block(part: Reasoning) -> bool:
     return not part.text and kind not in (None, "reasoning", "redacted_thinking")
 
 
-def _without_foreign_signature(request: Request, part: _Signed) -> _Signed:
-    part = _adopt_signature(request, part)
-    if part.replay is None or _is_own(request, part):
+def _without_foreign_signature(request: Request, part: Signed) -> Signed:
+    part = adopt_signature(request, part)
+    if part.replay is None or is_own(request, part):
         return part
     if part.replay.data:
         request.note("signature_dropped", "another endpoint's signature was left out")
@@ -189,31 +192,6 @@ def placeholder_signature(request: Request) -> str:
     return "skip_thought_signature_validator"
 
 
-def _adopt_signature(request: Request, part: _Signed) -> _Signed:
-    """A signature from a dict goes to any model of its maker, as this format spells it."""
-    if (replay := part.replay) is None or replay.issuer not in MAKERS:
-        return part
-    data, wire, model = replay.data, request.format, request.model.lower()
-    is_chat = wire == "openai-chat"
-    if replay.issuer == GOOGLE and (wire == "gemini" or (is_chat and "gemini" in model)):
-        if is_chat:
-            data = {"extra_content": {"google": {"thought_signature": data["thoughtSignature"]}}}
-    elif replay.issuer == ANTHROPIC and "claude" in model and wire in ("anthropic", "bedrock", "openai-chat"):
-        is_tools_block = data.get("type") not in (None, "redacted_thinking")
-        if (is_chat and request.quirks["reasoning_details"]) or (is_tools_block and wire != "anthropic"):
-            return part
-        if is_chat:
-            data = {"thinking_block": data}
-        elif wire == "bedrock" and "data" in data:
-            data = {"reasoningContent": {"redactedContent": data["data"]}}
-    elif replay.issuer == OPENAI:
-        if wire != "openai-responses" or not request.quirks["openai_items"]:
-            return part
-    elif not (replay.issuer == OPENROUTER and is_chat and request.quirks["reasoning_details"]):
-        return part
-    return replace(part, replay=Replay(request.issuer, data))
-
-
 def _adapt_call(request: Request, call: ToolCall) -> ToolCall:
     if request.quirks["tools"] == "no":
         raise unsupported("tool calls")
@@ -229,7 +207,7 @@ def _adapt_call(request: Request, call: ToolCall) -> ToolCall:
 
 
 def _adapt_result(request: Request, result: ToolResult, attachments: list[Part]) -> ToolResult:
-    parts: list[Text | Media] = []
+    parts: list[Content] = []
     # Anthropic wants text in an error, and nothing else.
     held = "" if result.is_error else request.quirks["result_media"]
     for part in result.parts:
@@ -237,7 +215,9 @@ def _adapt_result(request: Request, result: ToolResult, attachments: list[Part])
         if isinstance(part, Text):
             if not is_blank(part.text):
                 parts.append(part)
-        elif re.fullmatch(held, (part := _check_media(request, part)).media_type):
+        elif isinstance(part, Document) or re.fullmatch(
+            held, (part := _check_media(request, part)).media_type
+        ):
             parts.append(part)
         else:
             request.note(
@@ -255,7 +235,7 @@ def _adapt_result(request: Request, result: ToolResult, attachments: list[Part])
     adapted = ToolResult(
         result.call_id, [replace(p, cache=False) for p in parts] or "", result.is_error, cache
     )
-    if any(isinstance(part, Media) for part in parts):
+    if not all(isinstance(part, Text) for part in parts):
         return adapted
     return replace(adapted, content=adapted.text)
 
@@ -410,7 +390,10 @@ def fit_prefill(request: Request) -> None:
     *others, last = turn.parts
     rule = request.quirks["prefill"]
     # A turn that paused while the provider ran its own tools goes back as it came.
-    if rule == "yes" or (isinstance(last, Reasoning) and last.replay and "type" in last.replay.data):
+    is_opaque = isinstance(last, Reasoning) and last.replay and "type" in last.replay.data
+    is_paused = is_opaque or isinstance(last, ProviderToolCall | ProviderToolResult)
+    if request.resumes or rule == "yes" or is_paused:
+        request.resumes = request.resumes or bool(is_paused)
         return
     if rule == "no" or (rule == "trimmed" and (request.is_reasoning or request.schema is not None)):
         request.note(
@@ -433,7 +416,8 @@ class _Prefix:
 
     def __init__(self, request: Request) -> None:
         tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
-        self._hash = hashlib.sha256(encode_for_wire((request.system, tools))[0])
+        start = (request.system, [*tools, *map(_sorted, request.tool_specs)])
+        self._hash = hashlib.sha256(encode_for_wire(start)[0])
 
     def add(self, message: ChatMessage) -> None:
         self._hash.update(encode_for_wire((message.role, [_essence(p) for p in message.parts]))[0])
@@ -455,6 +439,12 @@ def _essence(part: Part) -> Any:
             return part.id, part.name, _sorted(part.arguments)
         case ToolResult():
             return part.call_id, part.is_error, [_essence(item) for item in part.parts]
+        case Document():
+            return part.title, part.content if isinstance(part.content, str) else _essence(part.content)
+        case ProviderToolCall():
+            return part.id
+        case ProviderToolResult():
+            return part.call_id
         case _:
             assert_never(part)
 
@@ -466,7 +456,8 @@ def _sorted(value: Any) -> Any:
 
 def prefix_of(request: Request) -> str:
     prefix = _Prefix(request)
-    for message in request.messages:
+    # The rest of a paused turn becomes a part of that turn.
+    for message in request.messages[:-1] if request.resumes else request.messages:
         prefix.add(message)
     return prefix.value()
 

@@ -4,8 +4,10 @@ import functools
 import re
 from typing import Any, NamedTuple, Unpack
 
+from llmclient.translate import hosted
 from llmclient.translate.quirks import (
     ALL_LEVELS,
+    CITED_BY_CLAUDE,
     LEVELS,
     LOGPROBS,
     PENALTIES,
@@ -167,6 +169,44 @@ _CONVERSE_RULES = (
     _converse(r"claude-3-(haiku|sonnet|opus|5-sonnet)", cache_points=()),
 )
 
+
+def _runs(wire_format: str, pattern: str, tools: dict[str, Any], vendors: str = "") -> Rule:
+    return Rule(pattern, {"hosted_tools": tools}, (wire_format,), tuple(vendors.split()))
+
+
+# By the model, since a server that only copies a format may ignore these tools and answer from memory.
+_HOSTED_TOOL_RULES = (
+    _runs("anthropic", r"claude-", hosted.CLAUDE_TOOLS),
+    _runs(
+        "anthropic",
+        r"claude-((opus|sonnet)-4[-.][6-9]\b|[a-z]+-[5-9]\b|fable|mythos)",
+        hosted.NEWER_CLAUDE_TOOLS,
+    ),
+    _runs("anthropic", r"claude-3-(haiku|sonnet|opus)", {}),
+    _runs("anthropic", r"", hosted.claude_tools(web_search="20250305"), "vertex"),
+    _runs("openai-responses", r"\bgpt-4(o|\.1)", hosted.OPENAI_TOOLS),
+    _runs("openai-responses", r"\bgpt-[5-9]|(^|[/.])o[34]\b", hosted.OPENAI_TOOLS | hosted.OPENS_PAGES),
+    _runs("openai-responses", r"\bgpt-(3|4(?![o.])|4\.1-nano)|(^|[/.])o(1\b|3-mini)", {}),
+    _runs("openai-responses", r"^grok-[4-9]", hosted.XAI_TOOLS),
+    _runs("openai-responses", r"^deepseek-v[4-9]", hosted.BARE_SEARCH),
+    _runs("openai-responses", r"", hosted.PERPLEXITY_TOOLS, "perplexity"),
+    _runs("openai-chat", r"^gpt-.*-search-", hosted.OPENAI_SEARCH_MODEL),
+    _runs("openai-chat", r"^sonar", hosted.SONAR_SEARCH),
+    _runs("openai-chat", r"gpt-oss", hosted.GROQ_TOOLS, "groq"),
+    Rule(r"compound", {"hosted_tools": hosted.GROQ_COMPOUND, "mixes_tools": False}, (), ("groq",)),
+    Rule(r"^gpt-.*-search-|^sonar", {"mixes_tools": False}, ("openai-chat",)),
+    _runs("gemini", r"gemini-", hosted.gemini_tools(hosted.SHOWS_TOOL_CALLS)),
+    _runs("gemini", r"gemini-[12]\.", hosted.gemini_tools({})),
+    _runs(
+        "gemini", r"gemini-", hosted.gemini_tools({}, blocked_domains="googleSearch.excludeDomains"), "vertex"
+    ),
+    Rule(r"gemini-[12]\.", {"mixes_tools": False, "searches_billed_once": True}, ("gemini",)),
+    _runs("bedrock", r"amazon\.nova-premier", hosted.NOVA_SEARCH),
+    _runs("bedrock", r"amazon\.nova-2", hosted.NOVA_SEARCH | hosted.NOVA_CODE),
+    Rule(r"claude-(?!3-(haiku|sonnet|opus))", {"cited_documents": CITED_BY_CLAUDE}, _CLAUDE),
+    Rule(r"claude-3-(haiku|sonnet|opus)", {"cited_documents": ""}, _CLAUDE),
+)
+
 # Later rules win.
 RULES = (
     *_CONVERSE_RULES,
@@ -242,6 +282,7 @@ RULES = (
     Rule(r"gpt-oss|grok-(4\.[5-9]|[5-9])", {"reasons": "always"}),
     Rule(r"gpt-oss", {"reasoning": {level: {"think": level} for level in LEVELS}}, ("ollama",)),
     *_VENDOR_RULES,
+    *_HOSTED_TOOL_RULES,
 )
 
 # OpenAI's own Chat endpoint only: gateways that serve these models take tools with reasoning on.

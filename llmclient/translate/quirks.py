@@ -73,6 +73,13 @@ class Quirks(TypedDict, total=False):
     call_id: str  # A pattern.
     error_flag: bool  # A tool result can be marked as an error.
 
+    # Tools that the provider runs
+    hosted_tools: Mapping[str, Mapping[str, Any]]  # How it spells each one. See translate/hosted.py.
+    hosted_formats: str  # The other formats whose `ProviderTool` it takes, with spaces between.
+    mixes_tools: bool  # It takes them beside the caller's own.
+    searches_billed_once: bool  # It bills one search for a prompt, however many it runs.
+    cited_documents: str  # A pattern for the media types of the documents that it cites by itself.
+
     # Typed output
     schema: Literal["native", "prompt", "both", "json_object"]
     schema_refused: bool  # Set for one call, after the provider has refused its schema.
@@ -151,6 +158,11 @@ DEFAULTS: Quirks = {
     "strict_tools": False,
     "call_id": ".+",
     "error_flag": False,
+    "hosted_tools": {},
+    "hosted_formats": "",
+    "mixes_tools": True,
+    "searches_billed_once": False,
+    "cited_documents": "",
     "schema": "prompt",
     "schema_refused": False,
     "schema_with_tools": True,
@@ -181,6 +193,7 @@ PENALTIES = ("frequency_penalty", "presence_penalty")
 LOGPROBS = ("logprobs", "top_logprobs")
 WEB_IMAGES = r"image/(jpeg|png|gif|webp|\*)"
 ALL_MEDIA = "*"  # For `inline_bytes`.
+CITED_BY_CLAUDE = "text/plain|application/pdf"
 CHAT_ONLY = ("embed", "rerank", "count_tokens", "list_models")  # For `lacks`.
 
 

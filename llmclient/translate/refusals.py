@@ -19,6 +19,7 @@ _REFUSED = re.compile(
 _BAD_REPLAY = re.compile(
     r"invalid_encrypted_content|(invalid|corrupted)\W+(thought.)?signature|signature is not valid"
     r"|blocks in the latest assistant message cannot be modified"
+    r"|invalid\W+encrypted_content|container.{0,60}(not found|expired)"
 )
 # A fault in one schema says nothing of the next call, and may quote any word as a property's name.
 _BAD_TOOL = re.compile(r"schema for function|input_schema|tools[.\[]\d")
@@ -139,7 +140,7 @@ def _for_settings(request: Request, text: str) -> Quirks | None:
 
 def _for_schema_mode(request: Request, text: str) -> Quirks | None:
     if request.output is not None and request.quirks["schema"] != "prompt" and _SCHEMA_MODE.search(text):
-        if request.tools and request.quirks["schema_with_tools"]:
+        if (request.tools or request.hosted_tools) and request.quirks["schema_with_tools"]:
             return {"schema_with_tools": False}
         return {"schema": "prompt"}
     return None

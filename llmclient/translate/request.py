@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmclient.core.messages import Cache, ChatMessage, Text, paragraphs
+from llmclient.core.messages import Cache, ChatMessage, Document, Text, paragraphs
 from llmclient.core.output import Output
+from llmclient.core.provider_tools import HostedTool
 from llmclient.core.response import Note
 from llmclient.core.tools import Tool
+from llmclient.errors import UnsupportedError
 from llmclient.translate.quirks import Quirks
 
 
@@ -18,6 +20,14 @@ class Request:
 
     preamble: tuple[Text, ...] = ()  # Several parts only where a cache mark divides them.
     tools: tuple[Tool, ...] = ()
+    hosted_tools: tuple[HostedTool, ...] = ()  # Those that the provider is to run.
+    tool_specs: tuple[Mapping[str, Any], ...] = ()  # The same, as this format spells them.
+    tool_body: Mapping[str, Any] = {}  # What they add to the body besides.
+    documents: tuple[Document, ...] = ()  # All those of the prompt, in order.
+    asks_for_quotes: bool = False  # The model was asked to cite them in tags, which the decoder takes out.
+    said: str = ""  # The answer so far, from earlier requests. Spans count from its start.
+    resumes: bool = False  # The last turn paused, and goes back as it came.
+    resume_token: str | None = None  # Or this stands for it.
     tool_choice: str | None = None  # "auto", "required", "none" or a tool's name.
     effort: str | None = None
     cache: Cache = False
@@ -62,3 +72,7 @@ class Request:
         """As `note`, for what may hold of many parts alike."""
         if Note(code, message) not in self.notes:
             self.note(code, message)
+
+
+def unsupported(what: str) -> UnsupportedError:
+    return UnsupportedError(f"passed over: it cannot take {what}", code="unsupported")

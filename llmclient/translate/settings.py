@@ -12,6 +12,7 @@ from llmclient.core.settings import WIRE_SETTINGS
 from llmclient.core.tools import Tool
 from llmclient.errors import InvalidRequestError
 from llmclient.translate.history import note_unless_cached, unsupported
+from llmclient.translate.hosted import fit_hosted_tools
 from llmclient.translate.quirks import ALL_LEVELS, LEVELS
 from llmclient.translate.request import Request
 from llmclient.translate.schemas import fit, fit_tool_schema
@@ -24,12 +25,18 @@ _BUDGET_TOKENS, _BUDGET_REASONING_TOKENS = 8192, 32_768
 _MODES = ("auto", "none", "required")
 
 
+def fit_first(request: Request, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Fit what decides how the history is sent, and give the settings that are left for `fit_settings`."""
+    request.output = settings.get("output")
+    if "reasoning" in settings:
+        _fit_effort(request, settings["reasoning"])
+    return fit_hosted_tools(request, settings) if "tools" in settings else settings
+
+
 def fit_settings(request: Request, settings: Mapping[str, Any]) -> None:
     if cache := settings.get("cache"):
         request.cache = cache
         note_unless_cached(request)
-    if "reasoning" in settings:
-        _fit_effort(request, settings["reasoning"])
     if "tools" in settings or "tool_choice" in settings:
         _fit_tools(request, settings)
     if "logprobs" in settings or "top_logprobs" in settings:
@@ -175,11 +182,10 @@ def _fit_choice(
 
 def fit_output(request: Request, output: Output) -> None:
     quirks = request.quirks
-    request.output = output
     mode = quirks["schema"]
     why = "this provider may not show the model a schema" if mode == "both" else "there is no schema mode"
     forced = request.tool_choice not in (None, "auto", "none")
-    if request.tools and not (
+    if (request.tools or request.hosted_tools) and not (
         quirks["schema_with_tools"] and (quirks["schema_with_forced_call"] or not forced)
     ):
         mode, why = "prompt", "there is no schema mode beside these tools"

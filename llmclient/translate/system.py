@@ -21,8 +21,9 @@ from llmclient.core.messages import (
     longest_mark,
     paragraphs,
 )
-from llmclient.core.prompt import Prompt, tagged, to_messages
+from llmclient.core.prompt import Prompt, to_messages
 from llmclient.core.response import Note
+from llmclient.core.wrappers import tagged
 from llmclient.translate.request import Request
 
 

@@ -1,0 +1,138 @@
+"""Citations from a model that was asked to write them in tags, each checked against its document."""
+
+import html
+import re
+from collections.abc import Callable
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from llmclient.core.citations import Citation
+from llmclient.translate.grounding import cited
+from llmclient.translate.request import Request
+
+_LONGEST_TAG = 4000
+_STARTS = ("<cite id", "<cite quote", "</cite>")
+_TAG = re.compile(r"""<cite (?=id|quote)(.*?["'\u201d\d])\s*(/?)>""", re.DOTALL | re.IGNORECASE)
+_ID = re.compile(r"""^id\s*=\s*\W?(\d{1,9})\W?|\sid\s*=\s*\W?(\d{1,9})\W?$""", re.IGNORECASE)
+_QUOTE = re.compile(r"""\s*quote\s*=\s*["'\u201c](.*)["'\u201d]\s*""", re.DOTALL | re.IGNORECASE)
+# Models straighten these as they copy.
+_STRAIGHT = str.maketrans('\u2018\u2019\u201c\u201d"\u2010\u2011\u2013\u2014', "'''''----")
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.translate(_STRAIGHT).lower().split())
+
+
+class _Source:
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    @cached_property
+    def _folded(self) -> str:
+        return _folded(self._text)
+
+    @cached_property
+    def _words(self) -> list[tuple[int, int]]:
+        return [word.span() for word in re.finditer(r"\S+", self._text)]
+
+    def find(self, quote: str) -> str | None:
+        """The document's own words for a quote, which may differ in case, spacing and punctuation marks."""
+        if not any(map(str.isalnum, quote)):
+            return None
+        if quote in self._text:
+            return quote
+        if (at := self._folded.find(wanted := _folded(quote))) < 0:
+            return None
+        first = self._folded.count(" ", 0, at)
+        return self._text[self._words[first][0] : self._words[first + wanted.count(" ")][1]]
+
+
+class Quotes:
+    """Takes `<cite id="1" quote="...">` and `</cite>` out of an answer. The claim between them stays.
+
+    `found` is given each citation whose quote is in its document, with its claim and where that starts.
+    """
+
+    def __init__(self, request: Request, found: Callable[[Citation, str, int], object]) -> None:
+        self._request = request
+        self._found = found
+        self._sources: dict[int, _Source] = {}
+        self._held = ""  # It may be the start of a tag.
+        self._given = 0  # Characters.
+        self._open: list[tuple[int, str | None, int, int]] = []  # Document, quote, start and first piece.
+        self._claim: list[str] = []  # The text since the outermost open tag.
+        self.raw: list[str] = []  # The answer as the model wrote it.
+
+    def feed(self, piece: str) -> str:
+        self.raw.append(piece)
+        text, self._held = self._held + piece, ""
+        out: list[str] = []
+        done = at = 0
+        while (at := text.find("<", at)) >= 0:
+            head = text[at : at + 11].lower()
+            tag = _TAG.match(text, at, at + _LONGEST_TAG)
+            is_closing = bool(self._open) and head.startswith("</cite>")
+            if is_closing or (tag and _ID.search(tag[1])):
+                self._give(text[done:at], out)
+                done = at = tag.end() if tag else at + len("</cite>")
+                if tag:
+                    self._begin(tag[1])
+                if not tag or tag[2]:
+                    self._end()
+            elif any(start.startswith(head) and at + len(head) == len(text) for start in _STARTS) or (
+                not tag and head.startswith(_STARTS[:2]) and len(text) - at < _LONGEST_TAG
+            ):
+                text, self._held = text[:at], text[at:]
+                break
+            else:
+                at += 1
+        self._give(text[done:], out)
+        return "".join(out)
+
+    def flush(self, cut: bool = False) -> str:
+        """What was held back. `cut` says that a token limit ended the reply, perhaps inside a tag."""
+        held, self._held = self._held, ""
+        out: list[str] = []
+        self._give("" if cut and len(held) > 1 else held, out)
+        return "".join(out)
+
+    def finish(self) -> None:
+        """A tag that was never closed still has its quote, but its claim has no known end."""
+        self._claim.clear()
+        while self._open:
+            self._end()
+
+    def _give(self, text: str, out: list[str]) -> None:
+        out.append(text)
+        self._given += len(text)
+        if self._open:
+            self._claim.append(text)
+
+    def _begin(self, attributes: str) -> None:
+        id = _ID.search(attributes)
+        assert id is not None
+        quote = _QUOTE.fullmatch(attributes[: id.start()] + attributes[id.end() :])
+        self._open.append(
+            (int(id[1] or id[2]) - 1, quote[1] if quote else None, self._given, len(self._claim))
+        )
+
+    def _end(self) -> None:
+        number, quote, start, first = self._open.pop()
+        claim = "".join(self._claim[first:])
+        if not self._open:
+            self._claim.clear()
+        # A model that gives no quote has often made the claim in the document's own words.
+        if words := self._check(number, (quote or claim).strip()):
+            self._found(replace(cited(self._request, number), quote=words), claim, start)
+        else:
+            self._request.note_once(
+                "citation_unverified", "a citation was left out: its quote is not in its document"
+            )
+
+    def _check(self, number: int, quote: str) -> str | None:
+        documents = self._request.documents
+        if not 0 <= number < len(documents) or not isinstance(text := documents[number].content, str):
+            return None
+        source = self._sources.setdefault(number, _Source(text))
+        return source.find(quote) or source.find(html.unescape(quote).replace('\\"', '"'))
