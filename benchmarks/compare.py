@@ -45,6 +45,9 @@ A tool loop is one call of `Assistant.reply`, or of pydantic-ai's `Agent.run`; t
 tools. At each step but the last, the model calls a plain function, which both run in a thread. Each step
 sends the whole conversation again, so the table also shows the request bodies' size and the CPU for each kB.
 
+The search stream has the provider's own searches with their results, and then an answer with citations. Only
+the official SDKs run it beside llmclient. They collect each citation's URL, and work out no spans.
+
 Bedrock's burst comes in its binary event stream. llmclient, litellm and liter-llm have a Bedrock key; the
 others sign their one request, since botocore sends such a key only over TLS.
 Embeddings go in one request and end as lists of floats; the server gives base64 to a client that asks.

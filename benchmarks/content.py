@@ -37,6 +37,19 @@ def conversation(turns: int) -> list[dict[str, str]]:
     ]
 
 
+@cache
+def pages(search: int) -> list[dict[str, str]]:
+    """The ten results of one search."""
+    seeds = range(10 * search, 10 * search + 10)
+    return [{"url": f"https://harbour.example/log/{seed}", "title": text(8, seed)} for seed in seeds]
+
+
+def claims(pieces: list[str], searches: int) -> list[tuple[dict[str, str], list[str]]]:
+    """An answer in runs of 25 tokens, each with the page that it cites."""
+    starts = enumerate(range(0, len(pieces), 25))
+    return [(pages(n % searches)[n % 10], pieces[start : start + 25]) for n, start in starts]
+
+
 def manifest_json(crates: int) -> str:
     """About 200 bytes a crate."""
     rows = [

@@ -21,6 +21,7 @@ class Reply:
     tool_call: tuple[str, dict[str, Any]] | None = None  # name and arguments, in place of text
     call_number: int = 0  # makes the call's id its own
     thoughts: list[str] = field(default_factory=list)  # signed, where the format has signatures
+    searches: int = 0  # that the provider ran, after which each sentence of the answer cites a page
 
     @property
     def text(self) -> str:
@@ -33,6 +34,14 @@ class Reply:
 
 def _words(size: int) -> Reply:
     return Reply(content.tokens(size, seed=1000))
+
+
+def _searched(size: int) -> Reply:
+    return replace(_words(size), searches=max(1, size // 400))
+
+
+def _cited(reply: Reply) -> tuple[str, list[str]]:
+    return reply.text, [page["url"] for page, _ in content.claims(reply.pieces, reply.searches)]
 
 
 def _tool_call(size: int) -> Reply:
@@ -184,6 +193,17 @@ _ROWS = [
         "image",
         extras=lambda: (content.image(IMAGE_BYTES),),
         must_send=lambda: [base64.b64encode(content.image(IMAGE_BYTES)).decode()],
+    ),
+    Workload(
+        "search",
+        "5 searches, then 2,000 tokens with 80 citations",
+        2,
+        "search",
+        size=2000,
+        reply=_searched,
+        expect=_cited,
+        streamed=True,
+        formats=("anthropic", "responses", "gemini"),
     ),
     _loop("loop", "5-step tool loop", 5),
     _loop("loop-long", "40-step tool loop", 40),

@@ -8,7 +8,7 @@ from llmclient.framing import EventStream
 from tests.support.converse import BEDROCK, exception
 from tests.support.formats import ANTHROPIC, CHAT, FORMATS, GEMINI, RESPONSES, named, sse
 from tests.support.lookups import look_up
-from tests.support.scripted import PNG, Call, Think, write
+from tests.support.scripted import PNG, Call, Cited, Search, Think, write
 from tests.support.server import Received
 
 WIRES = (*FORMATS, BEDROCK)
@@ -17,6 +17,7 @@ _ANSWERS = (
     ['{"a": [1, "two"]}'],
     [Think("Hm.", "sig"), "One.", Call("c1", signature="sig"), Call("c2", arguments={})],
     [Think("", "sig"), "Two."],
+    [Search("s1"), "É ", Cited("three 🌊"), "[1]"],
 )
 _CALL = {"id": "c1", "function": {"name": "tide", "arguments": "{"}, "extra_content": {"google": {}}}
 _DETAILS = [{"reason": "r", "retryDelay": "1.5s", "violations": [{"quotaId": "q"}]}]

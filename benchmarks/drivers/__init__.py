@@ -9,6 +9,7 @@ A driver has an async method for each kind of call that its client can make; a m
     typed(prompt, output)     an instance of the pydantic model `output`
     partial(prompt, output)   the same, streamed, and the number of partial values on the way
     image(prompt, png)        the answer's text, having sent the image with the prompt's one turn
+    search(prompt)            the streamed answer's text and the URL of each citation, with web search on
     loop(prompt, tool, steps) the answer's text, having run the function `tool` for the steps before it
     embed(prompt)             a list of floats for the content of each turn
 

@@ -47,6 +47,16 @@ class Driver:
         call = (await self.messages.create(messages=prompt, tools=_tools(toolbox), **_OPTIONS)).content[0]
         return call.name, call.input
 
+    async def search(self, prompt: Prompt) -> tuple[str, list[str]]:
+        pieces, urls, tools = [], [], [{"type": "web_search_20250305", "name": "web_search"}]
+        async for event in await self.messages.create(messages=prompt, stream=True, tools=tools, **_OPTIONS):
+            if event.type == "content_block_delta":
+                if event.delta.type == "text_delta":
+                    pieces.append(event.delta.text)
+                elif event.delta.type == "citations_delta":
+                    urls.append(event.delta.citation.url)
+        return "".join(pieces), urls
+
     async def typed(self, prompt: Prompt, output: Any) -> Any:
         return (await self.messages.parse(messages=prompt, output_format=output, **_OPTIONS)).parsed_output
 

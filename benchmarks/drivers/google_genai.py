@@ -21,6 +21,12 @@ def _contents(prompt: Prompt) -> list[dict[str, Any]]:
 
 
 @cache
+def _searching() -> dict[str, Any]:
+    tools = [genai.types.Tool(google_search=genai.types.GoogleSearch())]
+    return {**_OPTIONS, "config": _OPTIONS["config"].model_copy(update={"tools": tools})}
+
+
+@cache
 def _with_tools(toolbox: Any) -> dict[str, Any]:
     functions = [
         genai.types.FunctionDeclaration(
@@ -46,6 +52,19 @@ class Driver:
         options = _with_tools(toolbox) if toolbox else _OPTIONS
         async for chunk in await self.models.generate_content_stream(contents=_contents(prompt), **options):
             take(chunk.candidates[0].content.parts[0].text)
+
+    async def search(self, prompt: Prompt) -> tuple[str, list[str]]:
+        pieces, urls = [], []
+        async for chunk in await self.models.generate_content_stream(
+            contents=_contents(prompt), **_searching()
+        ):
+            pieces.append(chunk.candidates[0].content.parts[0].text)
+            if grounding := chunk.candidates[0].grounding_metadata:
+                cited = [
+                    at for support in grounding.grounding_supports for at in support.grounding_chunk_indices
+                ]
+                urls += [grounding.grounding_chunks[at].web.uri for at in cited]
+        return "".join(pieces), urls
 
     def blocking_chat(self, prompt: Prompt) -> str | None:
         return self.client.models.generate_content(contents=_contents(prompt), **_OPTIONS).text

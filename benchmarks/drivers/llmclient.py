@@ -80,6 +80,16 @@ class Driver:
                     values += 1
         return stream.response.output, values
 
+    async def search(self, prompt: Prompt) -> tuple[str, list[str]]:
+        pieces, urls, tools = [], [], [llmclient.WebSearch()]
+        async with self.client.generate_stream(prompt, max_tokens=MAX_TOKENS, tools=tools) as stream:
+            async for event in stream:
+                if event.type == "text":
+                    pieces.append(event.text)
+                elif event.type == "citation":
+                    urls.append(event.citation.url or "")
+        return "".join(pieces), urls
+
     async def loop(self, prompt: Prompt, tool: Any, steps: int) -> str:
         return (await self.assistant_for(tool).reply(prompt, max_tokens=MAX_TOKENS, max_steps=steps)).content
 

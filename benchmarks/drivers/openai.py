@@ -32,6 +32,17 @@ class ResponsesDriver(_Clients):
             if event.type == "response.output_text.delta":
                 take(event.delta)
 
+    async def search(self, prompt: Prompt) -> tuple[str, list[str]]:
+        pieces, urls, tools = [], [], [{"type": "web_search"}]
+        async for event in await self.client.responses.create(
+            input=prompt, stream=True, tools=tools, **_RESPONSES
+        ):
+            if event.type == "response.output_text.delta":
+                pieces.append(event.delta)
+            elif event.type == "response.output_item.done" and event.item.type == "message":
+                urls += [annotation.url for annotation in event.item.content[0].annotations]
+        return "".join(pieces), urls
+
     def blocking_chat(self, prompt: Prompt) -> str:
         return self.blocking().responses.create(input=prompt, **_RESPONSES).output_text
 

@@ -1,5 +1,6 @@
 """Anthropic's Messages."""
 
+from .. import content
 from ..drivers import MODELS
 from ..workloads import Reply
 from .base import EDGE_HEADERS, INPUT_TOKENS, SIGNATURE, Format, Json, encode, fragments, named_event
@@ -38,6 +39,26 @@ def _whole(reply: Reply) -> bytes:
     return encode(_message([*blocks, {"type": "text", "text": reply.text}], "end_turn", len(reply.pieces)))
 
 
+def _searching(reply: Reply) -> list[tuple[Json, list[Json]]]:
+    blocks: list[tuple[Json, list[Json]]] = []
+    for search in range(reply.searches):
+        id, query = f"srvtoolu_01Bench{search:03}", fragments({"query": content.text(6, search)})
+        call = {"type": "server_tool_use", "id": id, "name": "web_search", "input": {}}
+        blocks.append((call, [{"type": "input_json_delta", "partial_json": each} for each in query]))
+        sealed = {"type": "web_search_result", "encrypted_content": SIGNATURE * 5, "page_age": None}
+        pages = [page | sealed for page in content.pages(search)]
+        blocks.append(({"type": "web_search_tool_result", "tool_use_id": id, "content": pages}, []))
+    for page, pieces in content.claims(reply.pieces, reply.searches):
+        quote = {"cited_text": content.text(25), "encrypted_index": SIGNATURE[:200]}
+        cited = {
+            "type": "citations_delta",
+            "citation": {"type": "web_search_result_location", **page, **quote},
+        }
+        deltas = [{"type": "text_delta", "text": piece} for piece in pieces]
+        blocks.append(({"type": "text", "text": "", "citations": []}, [cited, *deltas]))
+    return blocks
+
+
 def _events(reply: Reply) -> list[bytes]:
     blocks: list[tuple[Json, list[Json]]] = []
     if reply.thoughts:
@@ -48,6 +69,8 @@ def _events(reply: Reply) -> list[bytes]:
         name, arguments = reply.tool_call
         deltas = [{"type": "input_json_delta", "partial_json": each} for each in fragments(arguments)]
         blocks.append((_call(reply, name, {}), deltas))
+    elif reply.searches:
+        blocks += _searching(reply)
     else:
         deltas = [{"type": "text_delta", "text": piece} for piece in reply.pieces]
         blocks.append(({"type": "text", "text": ""}, deltas))

@@ -6,7 +6,7 @@ from ..workloads import Reply
 from .base import EDGE_HEADERS, INPUT_TOKENS, SIGNATURE, Format, Json, encode
 
 
-def _chunk(parts: list[Json], tokens: int, **ending: str) -> bytes:
+def _chunk(parts: list[Json], tokens: int, **ending: object) -> bytes:
     usage = {
         "promptTokenCount": INPUT_TOKENS,
         "candidatesTokenCount": tokens,
@@ -35,11 +35,31 @@ def _whole(reply: Reply) -> bytes:
     return _chunk([*parts, _last_part(reply, reply.text)], len(reply.pieces), finishReason="STOP")
 
 
+def _grounding(reply: Reply) -> Json:
+    if not reply.searches:
+        return {}
+    chunks: list[Json] = []
+    supports, end = [], 0
+    for page, pieces in content.claims(reply.pieces, reply.searches):
+        start, end = end, end + len((text := "".join(pieces)).encode())
+        segment = {"startIndex": start, "endIndex": end, "text": text}
+        supports.append({"segment": segment, "groundingChunkIndices": [len(chunks)]})
+        chunks.append({"web": {"uri": page["url"], "title": page["title"]}})
+    queries = [content.text(6, search) for search in range(reply.searches)]
+    return {
+        "groundingMetadata": {
+            "webSearchQueries": queries,
+            "groundingChunks": chunks,
+            "groundingSupports": supports,
+        }
+    }
+
+
 def _events(reply: Reply) -> list[bytes]:
     chunks = [
         *(_chunk([{"text": piece, "thought": True}], 0) for piece in reply.thoughts),
         *(_chunk([{"text": piece}], count) for count, piece in enumerate(reply.pieces, 1)),
-        _chunk([_last_part(reply, "")], len(reply.pieces), finishReason="STOP"),
+        _chunk([_last_part(reply, "")], len(reply.pieces), finishReason="STOP", **_grounding(reply)),
     ]
     return [b"data: %s\r\n\r\n" % chunk for chunk in chunks]
 

@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from .. import content
 from ..drivers import MODELS
 from ..workloads import Reply
 from . import openai
@@ -13,6 +14,14 @@ from .base import INPUT_TOKENS, SIGNATURE, Json, encode, fragments, named_event
 
 def _text(text: str) -> Json:
     return {"type": "output_text", "annotations": [], "logprobs": [], "text": text}
+
+
+def _annotations(reply: Reply) -> list[Json]:
+    found, end = [], 0
+    for page, pieces in content.claims(reply.pieces, reply.searches) if reply.searches else ():
+        start, end = end, end + len("".join(pieces))
+        found.append({"type": "url_citation", **page, "start_index": start, "end_index": end})
+    return found
 
 
 def _items(reply: Reply) -> list[Json]:
@@ -27,7 +36,13 @@ def _items(reply: Reply) -> list[Json]:
         name, arguments = reply.tool_call
         call = {"call_id": f"call_{tail[-24:]}", "name": name, "arguments": json.dumps(arguments)}
         return [*items, {"id": f"fc_{tail}", "type": "function_call", "status": "completed", **call}]
-    message = {"role": "assistant", "content": [_text(reply.text)]}
+    for search in range(reply.searches):
+        sources = [{"type": "url", "url": page["url"]} for page in content.pages(search)]
+        action = {"type": "search", "query": content.text(6, search), "sources": sources}
+        items.append(
+            {"id": f"ws_{search}{tail}", "type": "web_search_call", "status": "completed", "action": action}
+        )
+    message = {"role": "assistant", "content": [_text(reply.text) | {"annotations": _annotations(reply)}]}
     return [*items, {"id": f"msg_{tail}", "type": "message", "status": "completed", **message}]
 
 
@@ -71,6 +86,9 @@ def _events(reply: Reply) -> list[bytes]:
         if item["type"] == "reasoning":
             for piece in reply.thoughts:
                 add("reasoning_summary_text.delta", **at, summary_index=0, delta=piece)
+        elif item["type"] == "web_search_call":
+            for phase in ("in_progress", "searching", "completed"):
+                add(f"web_search_call.{phase}", **at)
         elif reply.tool_call:
             for piece in fragments(reply.tool_call[1]):
                 add("function_call_arguments.delta", **at, delta=piece)
@@ -79,8 +97,10 @@ def _events(reply: Reply) -> list[bytes]:
             add("content_part.added", **at, part=_text(""))
             for piece in reply.pieces:
                 add("output_text.delta", **at, delta=piece, logprobs=[], obfuscation="q7Rk2")
+            for number, annotation in enumerate(item["content"][0]["annotations"]):
+                add("output_text.annotation.added", **at, annotation_index=number, annotation=annotation)
             add("output_text.done", **at, text=reply.text, logprobs=[])
-            add("content_part.done", **at, part=_text(reply.text))
+            add("content_part.done", **at, part=item["content"][0])
         add("output_item.done", output_index=index, item=item)
     add("completed", response=whole)
     return events

@@ -34,7 +34,16 @@ from llmclient.tenants.access import Access
 T = TypeVar("T")
 
 # Calls that differ in one of these may end differently, and so do not share a request.
-_TERMS = ("accept", "timeout", "total_timeout", "hedge_after", "on_interrupt", "output", "output_retries")
+_TERMS = (
+    "accept",
+    "timeout",
+    "total_timeout",
+    "hedge_after",
+    "on_interrupt",
+    "output",
+    "output_retries",
+    "max_pauses",
+)
 
 
 class _Answer(msgspec.Struct):

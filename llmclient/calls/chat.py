@@ -105,7 +105,9 @@ class Chat(Operation[Response[Any]]):
         if target in self._corrections:
             messages = [*messages, *self._corrections[target]]
         if (earlier := self._earlier()) is not None:
-            messages, settings = [*messages, *self._turns_after(target)], self._for_the_rest(target, settings)
+            messages = [*messages, *self._turns_after(target)]
+        if self._pause is not None:
+            settings = self._pause.settings_for(target, settings)
         if "tools" in settings and (self._masked is not None or not access.is_trusted):
             settings = {**settings, "tools": [self._guarded(access, tool) for tool in settings["tools"]]}
         quirks = self._amended.get(target, target.quirks)
@@ -297,19 +299,6 @@ class Chat(Operation[Response[Any]]):
             has_turn = pause.token is None and pause.turn.content
             return [*pause.asked_with, pause.turn] if has_turn else pause.asked_with
         return [] if (earlier := self._earlier()) is None else turns_to_go_on(earlier.message)
-
-    def _for_the_rest(self, target: Target, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The limits of a call hold for the whole turn, and not for each of its requests."""
-        if (pause := self._pause) is None:
-            return settings
-        rest, used = dict(settings), pause.response.usage
-        if pause.target is target:
-            rest["resume"] = pause.token
-        if "max_tokens" in rest:
-            rest["max_tokens"] = max(1, rest["max_tokens"] - (used.output_tokens or 0))
-        if pause.token is None and rest.get("tool_choice", "none") != "none":
-            rest["tool_choice"] = "auto"
-        return rest
 
     def _guarded(self, access: Access, tool: object) -> object:
         """A `ProviderTool` may hold the operator's secrets, as an MCP server's token is."""

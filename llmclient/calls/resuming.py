@@ -1,12 +1,14 @@
 """One answer from several requests: the rest of a turn that paused, or of one that was interrupted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from llmclient.core.messages import ChatMessage, Part, ProviderPart, Reasoning, Text, ToolCall, as_content
+from llmclient.core.provider_tools import WebSearch
 from llmclient.core.response import Response
+from llmclient.core.tools import AnyTool, SearchOrTool
 from llmclient.targets.target import Target
 
 _GO_ON = (
@@ -23,6 +25,28 @@ class Pause(NamedTuple):
     target: Target
     token: str | None  # With one, the same request is sent again. Without, `turn` is added to it.
     asked_with: list[ChatMessage]  # The turns that its first request had after the caller's own.
+
+    def settings_for(self, target: Target, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's limits hold for the whole turn, and not for each of its requests."""
+        rest, used = dict(settings), self.response.usage
+        if target is self.target:
+            rest["resume"] = self.token
+        if "max_tokens" in rest:
+            rest["max_tokens"] = max(1, rest["max_tokens"] - (used.output_tokens or 0))
+        if self.token is None and rest.get("tool_choice", "none") != "none":
+            rest["tool_choice"] = "auto"
+        if self.token is None and "tools" in rest:
+            rest["tools"] = [_with_uses_left(tool, used.web_searches or 0) for tool in rest["tools"]]
+        return rest
+
+
+def _with_uses_left(tool: AnyTool, used: int) -> AnyTool:
+    """Vendors take no limit below one, and the call that the turn paused on needs that one."""
+    if isinstance(tool, SearchOrTool):
+        return replace(tool, search=_with_uses_left(tool.search, used))
+    if isinstance(tool, WebSearch) and tool.max_uses:
+        return replace(tool, max_uses=max(1, tool.max_uses - used))
+    return tool
 
 
 def turns_to_go_on(message: ChatMessage) -> list[ChatMessage]:

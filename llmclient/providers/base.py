@@ -296,6 +296,8 @@ def translate(
     if "resume" in settings:
         request.resume_token = settings["resume"]
         request.resumes = request.resume_token is None
+    if "tools" in extra_body or "toolConfig" in extra_body:
+        request.has_extra_tools = True
     settings = fit_first(request, settings)
     leading, rest = split_preamble(messages)
     if leading:

@@ -172,11 +172,12 @@ def _native_places(
 ) -> set[tuple[int, int]]:
     """The turn and position of each part that goes back as it came. Half of a pair would be refused."""
     native: set[tuple[int, int]] = set()
-    if request.format == "bedrock" and not request.tool_specs:
-        return native  # Converse refuses the calls of a tool that the request does not declare.
+    has_own_tools = request.tool_specs or request.has_extra_tools
+    if request.format == "bedrock" and not (has_own_tools or request.has_functions):
+        return native  # Converse refuses calls in a request that declares no tools.
     waiting: dict[object, tuple[int, int]] = {}
     for at, parts in enumerate(turns):
-        if messages[at].role in ("user", "system"):
+        if _ends_the_turn(request, messages[at]):
             waiting.clear()
         for position, part in enumerate(parts):
             if not isinstance(part, ProviderPart | Reasoning) or not is_own(request, part):
@@ -190,9 +191,22 @@ def _native_places(
                 native |= {call, (at, position)}
     # Anthropic runs a call that the last turn left open, if it still has the tool.
     last = max((at for at, message in enumerate(messages) if message.role == "assistant"), default=None)
-    if request.format == "anthropic" and (request.tool_specs or request.resumes):
+    if request.format == "anthropic" and (has_own_tools or request.resumes):
         native.update(place for place in waiting.values() if place[0] == last)
     return native
+
+
+def _ends_the_turn(request: Request, message: ChatMessage) -> bool:
+    """Only bare tool results may stand between a call of the provider's own tool and its result."""
+    if message.role != "tool":
+        return message.role != "assistant"
+    return any(  # Media that a result cannot hold follows it as the user's.
+        result.is_error or not re.fullmatch(request.quirks["result_media"], part.media_type)
+        for result in message.parts
+        if isinstance(result, ToolResult)
+        for part in result.parts
+        if isinstance(part, Media)
+    )
 
 
 def _as_text(part: ProviderPart) -> Text:

@@ -416,7 +416,7 @@ class _Prefix:
 
     def __init__(self, request: Request) -> None:
         tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
-        start = (request.system, [*tools, *map(_sorted, request.tool_specs)])
+        start = (request.system, [*tools, *[tool.name for tool in request.hosted_tools]])
         self._hash = hashlib.sha256(encode_for_wire(start)[0])
 
     def add(self, message: ChatMessage) -> None:

@@ -184,6 +184,7 @@ _HOSTED_TOOL_RULES = (
     ),
     _runs("anthropic", r"claude-3-(haiku|sonnet|opus)", {}),
     _runs("anthropic", r"", hosted.claude_tools(web_search="20250305"), "vertex"),
+    _runs("openai-responses", r"", hosted.OPENAI_TOOLS, "azure"),  # A deployment may have any name.
     _runs("openai-responses", r"\bgpt-4(o|\.1)", hosted.OPENAI_TOOLS),
     _runs("openai-responses", r"\bgpt-[5-9]|(^|[/.])o[34]\b", hosted.OPENAI_TOOLS | hosted.OPENS_PAGES),
     _runs("openai-responses", r"\bgpt-(3|4(?![o.])|4\.1-nano)|(^|[/.])o(1\b|3-mini)", {}),

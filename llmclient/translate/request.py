@@ -23,6 +23,8 @@ class Request:
     hosted_tools: tuple[HostedTool, ...] = ()  # Those that the provider is to run.
     tool_specs: tuple[Mapping[str, Any], ...] = ()  # The same, as this format spells them.
     tool_body: Mapping[str, Any] = {}  # What they add to the body besides.
+    has_functions: bool = False  # Known before `tools` is filled in.
+    has_extra_tools: bool = False  # `extra_body` declares some.
     documents: tuple[Document, ...] = ()  # All those of the prompt, in order.
     asks_for_quotes: bool = False  # The model was asked to cite them in tags, which the decoder takes out.
     said: str = ""  # The answer so far, from earlier requests. Spans count from its start.

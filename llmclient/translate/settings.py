@@ -30,7 +30,10 @@ def fit_first(request: Request, settings: Mapping[str, Any]) -> Mapping[str, Any
     request.output = settings.get("output")
     if "reasoning" in settings:
         _fit_effort(request, settings["reasoning"])
-    return fit_hosted_tools(request, settings) if "tools" in settings else settings
+    if "tools" in settings:
+        settings = fit_hosted_tools(request, settings)
+        request.has_functions = bool(settings["tools"]) and settings.get("tool_choice") != "none"
+    return settings
 
 
 def fit_settings(request: Request, settings: Mapping[str, Any]) -> None:

@@ -36,7 +36,7 @@ async def test_every_event_of_a_pause():
     fake = FakeProvider([[ToolCall("a", "tide", {"port": "Oban"}), ToolCall("b", "upload", {})]])
     stream = Assistant(LlmClient(fake), tools=[tide, Tool("upload")]).reply_stream("Hi")
     *_, completed, asked, done = [through_json(event) async for event in stream]
-    progress = {"type": "tool_progress", "call_id": "a", "name": "tide", "is_error": False}
+    progress = {"type": "tool_progress", "call_id": "a", "name": "tide", "is_error": False, "part": None}
     assert completed == {**progress, "state": "completed"}
     assert (asked["type"], [asked["call"]]) == ("input_required", done["response"]["pending"])
     assert done == {"type": "done", "response": stream.response.to_dict()}

@@ -29,7 +29,12 @@ CLAUDE = [
     {"role": "user", "content": [IMAGE, {"type": "text", "text": "When?", **MARK}]},
     {
         "role": "assistant",
-        "content": [THINKING, {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}, USE],
+        "content": [
+            THINKING,
+            {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}},
+            {"type": "web_search_tool_result", "tool_use_id": "s", "content": []},
+            USE,
+        ],
     },
     {
         "role": "user",

@@ -99,7 +99,7 @@ def test_any_text_comes_back(text):
         ("[" * 100_000, "damaged"),
         ('[{"role": "user", "content": "Hi"}]', "not a history written by dump_messages"),
         (Path("history.json"), "takes the stored text"),
-        (SAMPLE.replace('"version": 1', '"version": 3'), "version 3, newer.*upgrade"),
+        (SAMPLE.replace('"version": 1', '"version": 4'), "version 4, newer.*upgrade"),
         (SAMPLE.replace('"version": 1', '"version": "1"'), "damaged: its version"),
         (SAMPLE.replace('"messages": [', '"turns": ['), "damaged.*messages"),
         (SAMPLE.replace('"replay"', '"reply"'), r"damaged.*reply.*messages\[2\]"),

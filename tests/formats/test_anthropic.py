@@ -28,7 +28,7 @@ def both(blocks, stop, usage=None):
         ("max_tokens", "length"),
         ("model_context_window_exceeded", "length"),
         ("refusal", "content_filter"),
-        ("pause_turn", "other"),
+        ("compaction", "other"),
     ],
 )
 async def test_finish_reasons(raw, reason):

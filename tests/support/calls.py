@@ -22,6 +22,8 @@ async def ask(client, prompt="Hi", stream=False, **options):
     else:
         assert text == response.content
     assert tuple(event.call for event in kept if event.type == "tool_call") == response.tool_calls
+    if "reasoning_streamed" not in codes(response):
+        assert [event.citation for event in kept if event.type == "citation"] == response.citations
     return response
 
 

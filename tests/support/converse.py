@@ -99,6 +99,8 @@ def _streamed(block):
         case {"reasoningContent": {"reasoningText": thought}}:
             pieces = [{key: half} for key, text in thought.items() for half in _halves(text)]
             return None, [{"reasoningContent": piece} for piece in pieces]
+        case {"citationsContent": {"content": content, "citations": citations}}:
+            return None, [*({"citation": citation} for citation in citations), *content]
         case {"text": text}:
             return None, [{"text": half} for half in _halves(text)]
     return None, [block]

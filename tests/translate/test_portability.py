@@ -10,10 +10,12 @@ import pytest
 
 from llmclient import (
     ChatMessage,
+    Document,
     LlmClient,
     Media,
     Text,
     ToolResult,
+    WebSearch,
     dump_messages,
     load_messages,
     provider,
@@ -23,7 +25,7 @@ from tests.support.canned import CannedEngine, CannedReply
 from tests.support.checkers import problems
 from tests.support.converse import BEDROCK
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, OLLAMA, RESPONSES
-from tests.support.scripted import PNG, Call, Think, tide, turns, wind, write
+from tests.support.scripted import PNG, Call, Cited, Search, Think, tide, turns, wind, write
 
 ENDPOINTS = {
     "anthropic": (ANTHROPIC, "anthropic:claude-sonnet-5-6", {}),
@@ -43,6 +45,7 @@ ENDPOINTS = {
     "bedrock-nova": (BEDROCK, "bedrock:global.amazon.nova-2-lite-v1:0", {"region": "us-east-1"}),
     "bedrock-llama": (BEDROCK, "bedrock:us.meta.llama4-scout-17b-instruct-v1:0", {"region": "us-east-1"}),
 }
+SEARCHING = ("anthropic", "anthropic-budget", "anthropic-native", "responses", "gemini", "bedrock-nova")
 ODD_IDS = ["", "0", "call_0", "fn.tide:0", "fn:tide.0", "né 雪", "chatcmpl-tool-" + "f" * 60, "aB3dE6gH9"]
 
 
@@ -55,6 +58,7 @@ class Conversation:
         self.history = []
         self.said = []  # What every later request must hold.
         self.issued = {}  # Each signature and thought, with its endpoint and the request that it answered.
+        self.open_search = None  # Anthropic's, whose result comes in its next response.
         self._numbers = itertools.count()
 
     def word(self):
@@ -73,6 +77,7 @@ class Conversation:
         if self.maybe(0.5):
             return self.word()
         parts = [Text(self.word(), cache=self.maybe()), *[Text(" ")] * self.maybe()]
+        parts += [Document(self.word(), self.word()) for _ in range(self.maybe())]
         return parts + [self.image() for _ in range(self.with_media and self.chance.randrange(3))]
 
     def maybe_system(self):
@@ -108,11 +113,24 @@ class Conversation:
                 self.secret("thought", name, body) * self.maybe(0.8), self.secret("signature", name, body)
             )
 
-        parts = [think()] * self.maybe(0.7)
+        parts, opened, self.open_search = [], self.open_search, None
+        if opened and f'"id": "{opened.id}"' in json.dumps(body):
+            parts.append(opened._replace(title=self.word(), half="result"))
+        parts += [think()] * self.maybe(0.7)
         if self.maybe(0.1):  # The token limit cut it while it was thinking.
             return write(wire, [*parts, *([self.word(), think()] if self.maybe(0.5) else [])], cut=True)
         calls = self.chance.choice([0, 1, 3])
-        parts += [self.word()] if not calls or self.maybe() else ["\n\n"] * self.maybe()
+        if name in SEARCHING and self.maybe(0.5):
+            id = f"id{next(self._numbers):07}"
+            parts.append(Search(id, self.word(), self.word(), self.secret("signature", name, body)))
+        if wire is ANTHROPIC and self.maybe():
+            opened = Search(f"id{next(self._numbers):07}", self.word(), half="call")
+            self.open_search = opened
+            parts.append(opened)
+            if not calls:  # It pauses.
+                return write(wire, parts)
+        said = (lambda: Cited(self.word())) if self.maybe() else self.word
+        parts += [said()] if not calls or self.maybe() else ["\n\n"] * self.maybe()
         for index in range(calls):
             # The vendors with rules for ids keep to them. The others repeat ids, or give none.
             odd = name in ("deepseek", "gemini", "ollama")
@@ -128,8 +146,10 @@ class Conversation:
         for secret in re.findall(r"(?:thought|signature)\d+s", sent):
             issuer, earlier = self.issued[secret]
             assert issuer == name
-            if adapter.format == "anthropic":
-                assert bound_prefix(body)[: len(bound_prefix(earlier))] == bound_prefix(earlier)
+            # A search's results are not bound, and the rest of a paused turn joins that turn.
+            if adapter.format == "anthropic" and f'"encrypted_content": "{secret}"' not in sent:
+                before = bound_prefix(earlier)[: -1 if turns(earlier)[-1]["role"] == "assistant" else None]
+                assert bound_prefix(body)[: len(before)] == before
 
     async def go_on(self, name, steps):
         _, spec, options = ENDPOINTS[name]
@@ -149,7 +169,7 @@ class Conversation:
                     client,
                     self.history,
                     stream,
-                    tools=[tide, wind],
+                    tools=[tide, wind, *[WebSearch()] * (name in SEARCHING)],
                     reasoning="low",
                     cache=True,
                     max_tokens=8000,

@@ -167,7 +167,7 @@ def unknown_type(harbour: Harbour): ...
         ([tide, tide], "two tools named 'tide'"),
         ([lambda: None], "'<lambda>' must be"),
         ([unknown_type], "schema for the tool 'unknown_type'"),
-        ([{"type": "web_search"}], "extra_body"),
+        ([{"type": "computer"}], "ProviderTool"),
         ([{"name": "a", "parameters": {"type": "string"}}], "object's JSON schema"),
         ([{"name": "a", "parameters": {"default": object()}}], "not JSON"),
     ],

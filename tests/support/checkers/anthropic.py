@@ -32,11 +32,13 @@ def problems(body, model):
     if any(not block["text"].strip() for block in _blocks(body.get("system") or [])):
         yield "a blank system block"
     yield from _pairs(turns)
+    yield from _server_pairs(body, turns)
     blocks = [*_blocks(body.get("system") or []), *(block for _, turn in turns for block in turn)]
     for block in blocks:
         yield from _block(block)
     if sum("cache_control" in item for item in [body, *body.get("tools", ()), *blocks]) > 4:
         yield "over 4 cache marks"
+    yield from _grounding(body, blocks)
     yield from _thinking(body, turns)
     yield from _schemas(body)
 
@@ -74,6 +76,36 @@ def _pairs(turns):
         for id in waiting:
             if waiting.count(id) > 1 or not re.fullmatch(r"[a-zA-Z0-9_-]+", id):
                 yield f"the call id {id!r} is repeated or malformed"
+
+
+def _server_pairs(body, turns):
+    """A call of Anthropic's own tool may stay open across tool results, or at the end, but no further."""
+    waiting = set()
+    for role, blocks in turns:
+        if waiting and role != "assistant" and any(block["type"] != "tool_result" for block in blocks):
+            yield f"the server calls {sorted(waiting)} have no result"
+        for block in blocks:
+            if block["type"].endswith("_tool_use"):
+                waiting.add(block["id"])
+            elif block["type"].endswith("_tool_result"):
+                if block["tool_use_id"] not in waiting:
+                    yield f"the server result {block['tool_use_id']!r} has no call"
+                waiting.discard(block["tool_use_id"])
+    if waiting and not (body.get("mcp_servers") or any("type" in tool for tool in body.get("tools", ()))):
+        yield "an open server call needs its tool"
+
+
+def _grounding(body, blocks):
+    cited = {bool((b.get("citations") or {}).get("enabled")) for b in blocks if b["type"] == "document"}
+    if len(cited) > 1:
+        yield "citations must be on for all documents or for none"
+    if True in cited and "format" in body.get("output_config", {}):
+        yield "citations cannot go with a schema"
+    names = [tool["name"] for tool in body.get("tools", ()) if "name" in tool]
+    if len(set(names)) < len(names):
+        yield "two tools have one name"
+    if any(tool.get("allowed_domains") and tool.get("blocked_domains") for tool in body.get("tools", ())):
+        yield "a tool takes allowed or blocked domains, not both"
 
 
 def _block(block):

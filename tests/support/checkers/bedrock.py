@@ -44,6 +44,8 @@ def problems(body, model):
     names = [block["document"]["name"] for block in everything if "document" in block]
     if len(set(names)) < len(names) or not all(re.fullmatch(r"([\w()\[\]-]+ ?)+", name) for name in names):
         yield "a document's name is repeated or malformed"
+    if len({"citations" in block["document"] for block in everything if "document" in block}) > 1:
+        yield "citations must be on for all documents or for none"
     yield from _media(blocks, inner, model)
     yield from _tools(body, blocks)
     yield from _thinking(body, turns)
@@ -83,6 +85,8 @@ def _pairs(turns):
         if role == "user" and sorted(results) != sorted(waiting):
             yield f"the calls {waiting} are followed by the results {results}"
         calls = [block["toolUse"] for block in blocks if "toolUse" in block]
+        if role == "assistant" and set(results) - {call["toolUseId"] for call in calls}:
+            yield "the result of the provider's own tool has no call"
         # The provider's own tools have their results in the same turn.
         waiting = [call["toolUseId"] for call in calls if call["toolUseId"] not in results]
         for call in calls:

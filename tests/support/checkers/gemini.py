@@ -19,6 +19,7 @@ def problems(body, model):
         for part in parts:
             yield from _part(part, role)
     yield from _pairs(turns)
+    yield from _own_tools(body, turns, model)
     if not re.search(r"gemini-[12]\.", model):
         yield from _signatures(turns)
     config = body.get("generationConfig") or {}
@@ -61,6 +62,22 @@ def _pairs(turns):
         if calls and previous != "user":
             yield "a turn of calls must follow a user turn"
         previous = role
+
+
+def _own_tools(body, turns, model):
+    tools = body.get("tools") or []
+    kinds = {kind for tool in ([tools] if isinstance(tools, dict) else tools) for kind in _camel(tool)}
+    if re.search(r"gemini-[12]\.", model):
+        if "functionDeclarations" in kinds and kinds & {"googleSearch", "urlContext"}:
+            yield "this model takes its own tools or functions, not both"
+        if (body.get("toolConfig") or {}).get("includeServerSideToolInvocations"):
+            yield "this model does not show its own calls"
+    for _, parts in turns:
+        calls, results = (
+            [p[key].get("id") for p in parts if key in p] for key in ("toolCall", "toolResponse")
+        )
+        if calls != results:
+            yield "each of the model's own calls needs its response in the same turn"
 
 
 def _signatures(turns):

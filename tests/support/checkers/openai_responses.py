@@ -11,6 +11,10 @@ def problems(body, model):
         yield "there is no stop field"
     if (wanted := body.get("text", {}).get("format", {})).get("type") == "json_schema":
         yield from openai_output(wanted)
+    if any(
+        tool["type"] == "code_interpreter" and "container" not in tool for tool in body.get("tools") or ()
+    ):
+        yield "the code interpreter needs a container"
     if isinstance(body["input"], str):
         return
     items = [{"type": "message", **item} for item in body["input"]]
@@ -34,6 +38,9 @@ def _item(item, after, body):
                 yield "a call has a malformed name or id"
             if not is_arguments(item["arguments"]):
                 yield "a call's arguments must be an object, written as a string"
+        case "web_search_call" | "code_interpreter_call" | "file_search_call":
+            if not item.get("id"):
+                yield "the call of a built-in tool needs its id"
         case "reasoning":
             if "summary" not in item:
                 yield "reasoning needs a summary list"
