@@ -106,7 +106,7 @@ class Database:
     def _connect(self, timeout: float) -> sqlite3.Connection:
         # With `mode=rw` SQLite never creates the file, which it would make readable by everyone.
         uri = f"{self.path.as_uri()}?mode=rw"
-        return sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
+        return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
 
     def _open(self) -> sqlite3.Connection:
         # Closing any descriptor of a file drops all of this process's locks on it. So an existing file is

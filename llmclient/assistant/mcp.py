@@ -1,6 +1,7 @@
 """The tools of an MCP server, as ordinary tools."""
 
 import base64
+import logging
 import math
 import re
 from collections.abc import AsyncIterator, Callable, Collection
@@ -8,6 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup, TaskStatus
 
 from llmclient import codec
 from llmclient.assistant.values import ToolError
@@ -18,6 +20,8 @@ from llmclient.errors import ConfigurationError
 from llmclient.extras import needs_extra
 
 _MAX_PAGES = 1000
+
+log = logging.getLogger("llmclient")
 
 
 @asynccontextmanager
@@ -57,22 +61,65 @@ async def mcp_tools(
         # `ExceptionGroup`.
         stack = AsyncExitStack()
         try:
-            server, listed = await _connect(server, stack, mcp)
+            connection = _Connection(server, await stack.enter_async_context(anyio.create_task_group()), mcp)
+            stack.callback(connection.close)
+            listed = await _connect(connection, mcp)
             scope.deadline = math.inf
             if not scope.cancel_called:
                 rules = _approval_rules(approval, [item.name for item in listed])
-                yield [_tool(server, item, prefix, rules.get(item.name, False)) for item in listed]
+                yield [_tool(connection, item, prefix, rules.get(item.name, False)) for item in listed]
         finally:
             await stack.aclose()
     if scope.cancel_called:
         raise ConfigurationError(f"the MCP server did not list its tools within {connect_timeout:g} s")
 
 
-async def _connect(server: Any, stack: AsyncExitStack, mcp: Any) -> tuple[Any, list[Any]]:
+class _Connection:
+    """Holds an `mcp.Client` in a task of its own.
+
+    When one HTTP request fails, the client cancels the task that entered it and is of no further use. That
+    must not be the caller's task, which may be running a whole service.
+    """
+
+    def __init__(self, server: Any, tasks: TaskGroup, mcp: Any) -> None:
+        self._server, self._tasks, self._mcp = server, tasks, mcp
+        self._client = server if isinstance(server, mcp.Client | mcp.ClientSession) else None
+        self._may_connect = True
+        self._connecting, self._closed = anyio.Lock(), anyio.Event()
+
+    async def client(self) -> Any:
+        """The connected client. Only a URL is connected to a second time."""
+        async with self._connecting:
+            if self._client is not None:
+                return self._client
+            if not self._may_connect:
+                raise ConnectionError("the connection to the MCP server is closed")
+            self._may_connect = isinstance(self._server, str)
+            return await self._tasks.start(self._hold)
+
+    def close(self) -> None:
+        self._may_connect = False
+        self._closed.set()
+
+    async def _hold(self, *, task_status: TaskStatus[Any]) -> None:
+        client = None
+        try:
+            async with self._mcp.Client(self._server) as client:
+                try:
+                    self._client = client
+                    task_status.started(client)
+                    await self._closed.wait()
+                finally:
+                    self._client = None
+        except Exception:
+            if client is None:
+                raise  # It goes to the caller of `start`.
+            log.warning("the connection to an MCP server broke")  # The error's text may quote the URL.
+
+
+async def _connect(connection: _Connection, mcp: Any) -> list[Any]:
     try:
-        if not isinstance(server, mcp.Client | mcp.ClientSession):
-            server = await stack.enter_async_context(mcp.Client(server))
-        return server, await _list(server, mcp)
+        return await _list(await connection.client(), mcp)
     except Exception as error:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
@@ -105,7 +152,7 @@ async def _list(server: Any, mcp: Any) -> list[Any]:
     raise ConfigurationError(f"its list has over {_MAX_PAGES} pages")
 
 
-def _tool(server: Any, listed: Any, prefix: str, approval: Any) -> Tool:
+def _tool(connection: _Connection, listed: Any, prefix: str, approval: Any) -> Tool:
     fields = listed.input_schema.get("properties", {})
     optional = [
         k for k, field in fields.items() if isinstance(field, dict) and field.get("default", 0) is None
@@ -114,7 +161,7 @@ def _tool(server: Any, listed: Any, prefix: str, approval: Any) -> Tool:
     async def call(**arguments: Any) -> Any:
         # A server may list null as the default of a field that it would refuse null for.
         given = {k: v for k, v in arguments.items() if v is not None or k not in optional}
-        result = await server.call_tool(listed.name, given)
+        result = await (await connection.client()).call_tool(listed.name, given)
         parts = [_part(block) for block in result.content]
         if result.is_error:
             raise ToolError(paragraphs(parts) or "The tool failed.")

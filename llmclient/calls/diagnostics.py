@@ -35,6 +35,7 @@ def preview(chat: Chat, target: Target, notes: tuple[Note, ...]) -> Preview:
     try:
         access = chat.call.access(target)
         known = _known_secrets(access)
+        chat.hide_secrets(known)
         # `extra_body` is masked before it joins the body, so that the prompt and tools are shown as they are.
         request = chat.prepare(replace(access, extra_body=mask_body(access.extra_body, known)))
     except ProviderError as error:

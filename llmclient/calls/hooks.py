@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from llmclient import runtime
 from llmclient.callbacks import call_in_caller, notify_caller
 from llmclient.chain.call import CallContext
-from llmclient.core.messages import ChatMessage, Text, map_text
+from llmclient.core.messages import ChatMessage, Text, final_text, map_text
 from llmclient.core.output import Mismatch
 from llmclient.core.plain import EMPTY, FrozenDict
 from llmclient.core.prompt import read_prompt, to_messages
@@ -226,7 +226,9 @@ class HookedCall:
         if output is None or response.output is not None or response.finish_reason == "tool_calls":
             return response
         try:
-            return replace(response, output=output.validate(response.content, self.context.output_is_wrapped))
+            return replace(
+                response, output=output.validate(final_text(response.message), self.context.output_is_wrapped)
+            )
         except Mismatch as mismatch:
             error = OutputValidationError(response, [f"after a hook: {line}" for line in mismatch.lines])
         error.attempts = tuple(self.context.attempts)

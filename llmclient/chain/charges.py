@@ -24,7 +24,7 @@ def quote(estimate: Estimate, prices: PriceSource, budget: TenantBudget, tier: s
     now, tiers = time.time(), {None, "priority" if tier == "auto" else tier}
 
     def price(written: int, made: int) -> Decimal:
-        usage = Usage(prompt, made, 0, written)
+        usage = Usage(prompt, made, 0, written, web_searches=estimate.searches)
         return max(prices.cost(usage, None, now, 0, served) or Decimal(0) for served in tiers)
 
     plain = price(0, 0)
