@@ -16,7 +16,7 @@ from llmclient import Assistant, LlmClient, MemoryState, to_sse, tool
 
 from .conversations import Conversation, Conversations
 from .demo import demo_client
-from .shops import Shop, check_stock, open_shops, place_order
+from .shops import check_stock, open_shops, place_order
 
 MOST_MESSAGES = 200
 
@@ -57,18 +57,16 @@ def create_app(client: LlmClient) -> FastAPI:
 
     async def take_turn(shop_id: str, id: str, cleanup: AsyncExitStack) -> Conversation:
         if (conversation := conversations.find(shop_id, id)) is None:
-            raise HTTPException(404, "This conversation has ended. Reload the page to start another.")
+            raise HTTPException(404, "That conversation has ended. A message starts another.")
         await cleanup.enter_async_context(conversation.turn)
         return conversation
 
-    def answer(
-        shop: Shop, conversation: Conversation, decisions: dict[str, bool], cleanup: AsyncExitStack
-    ) -> EventResponse:
+    def answer(conversation: Conversation, decisions: dict[str, bool], cleanup: AsyncExitStack) -> EventResponse:
         # Not entered here: a handler is not told when the browser leaves, and a response is.
         stream = assistant.reply_stream(
             conversation.history,
-            tenant=shop.tenant,
-            deps=shop,
+            tenant=conversation.customer.shop.tenant,
+            deps=conversation.customer,
             decisions=decisions,
             max_tokens=2000,
             on_interrupt="restart",
@@ -86,16 +84,23 @@ def create_app(client: LlmClient) -> FastAPI:
     async def start(shop_id: str) -> dict[str, str]:
         if shop_id not in shops:
             raise HTTPException(404, "There is no such shop.")
-        return {"id": conversations.start(shop_id)}
+        return {"id": conversations.start(shops[shop_id])}
+
+    @app.get("/api/shops/{shop_id}/conversations/{id}")
+    async def read(shop_id: str, id: str) -> JSONResponse:
+        async with AsyncExitStack() as cleanup:
+            # Waiting for the turn lets a reply that has just lost its browser store what it did.
+            conversation = await take_turn(shop_id, id, cleanup)
+            return JSONResponse(list(conversation.transcript()), headers={"cache-control": "no-store"})
 
     @app.post("/api/shops/{shop_id}/conversations/{id}/messages")
     async def say(shop_id: str, id: str, message: Message) -> EventResponse:
         async with AsyncExitStack() as cleanup:
             conversation = await take_turn(shop_id, id, cleanup)
             if len(conversation.history) >= MOST_MESSAGES:
-                raise HTTPException(409, "This conversation is full. Reload the page to start another.")
+                raise HTTPException(409, "This conversation is full. Please start a new chat.")
             conversation.say(message.text)
-            return answer(shops[shop_id], conversation, {}, cleanup)
+            return answer(conversation, {}, cleanup)
 
     @app.post("/api/shops/{shop_id}/conversations/{id}/decisions")
     async def decide(
@@ -103,9 +108,17 @@ def create_app(client: LlmClient) -> FastAPI:
     ) -> EventResponse:
         async with AsyncExitStack() as cleanup:
             conversation = await take_turn(shop_id, id, cleanup)
-            if not decisions.keys() <= conversation.asked:
-                raise HTTPException(409, "That is not waiting for a decision.")
-            return answer(shops[shop_id], conversation, decisions, cleanup)
+            if not decisions.keys() <= conversation.waiting:
+                raise HTTPException(409, "That has been decided already.")
+            return answer(conversation, decisions, cleanup)
+
+    @app.post("/api/shops/{shop_id}/conversations/{id}/retry")
+    async def retry(shop_id: str, id: str) -> EventResponse:
+        async with AsyncExitStack() as cleanup:
+            conversation = await take_turn(shop_id, id, cleanup)
+            if conversation.unfinished is None:
+                raise HTTPException(409, "That has been answered already.")
+            return answer(conversation, {}, cleanup)
 
     app.mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
     return app

@@ -5,6 +5,8 @@ import re
 from llmclient import LlmClient, MemoryState, ToolCall, UnavailableError
 from llmclient.testing import FakeProvider, FakeRequest
 
+NUMBERS = {word: n for n, word in enumerate("one two three four five six seven eight nine ten".split(), 1)}
+
 
 def demo_client() -> LlmClient:
     chain = [FakeProvider(primary, name="primary"), FakeProvider(backup, name="backup")]
@@ -30,11 +32,17 @@ def backup(request: FakeRequest) -> list[object]:
     asked = request.text.lower()
     if "deliver" in asked:
         return typed("Orders placed before noon go out the same day, and arrive within two working days.")
-    if found := re.search(r"order (\d{1,4}) (\w+)", asked):
-        order = {"product": found[2], "quantity": int(found[1])}
+    words = re.findall(r"\w+", asked)
+    sold = re.findall(r"\w+", request.system.partition("which sells:")[2].partition(".")[0])
+    named = [product for product in sold if {product, product.removesuffix("s")} & set(words)]
+    if named and {"order", "buy"} & set(words):
+        numbers = re.findall(r"-?\d{1,9}", asked) or [NUMBERS[word] for word in words if word in NUMBERS]
+        order = {"product": named[0], "quantity": int(numbers[0]) if numbers else 1}
         return [*typed("Gladly. Please confirm the order."), ToolCall("", "place_order", order)]
-    if found := re.search(r"(\w+) in stock", asked):
-        return [*typed("One moment, I will look."), ToolCall("", "check_stock", {"product": found[1]})]
+    if named:
+        return [*typed("One moment, I will look."), ToolCall("", "check_stock", {"product": named[0]})]
+    if {"stock", "order", "buy", "sell", "have"} & set(words):
+        return typed(f"We sell {' and '.join(sold)}. Which would you like?")
     return typed("I am a scripted stand-in for a model. Try one of the suggestions below.")
 
 

@@ -1,7 +1,7 @@
 """The tenants, and the tools that act on their data."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llmclient import Budget, Limits, Tenant, ToolContext, ToolError
 
@@ -21,10 +21,20 @@ class Shop:
             budget=Budget(tokens=1_000_000, per="day"),
         )
 
-    def left(self, product: str) -> int:
-        if product not in self.stock:
-            raise ToolError(f"We do not sell that. We sell: {', '.join(self.stock)}.")
-        return self.stock[product]
+    def find(self, name: str) -> str:
+        """The product of that name, in any letter case, singular or plural."""
+        for product in self.stock:
+            if product.removesuffix("s") == name.strip().lower().removesuffix("s"):
+                return product
+        raise ToolError(f"We do not sell that. We sell: {', '.join(self.stock)}.")
+
+
+@dataclass
+class Customer:
+    shop: Shop
+    # The ids of the calls that placed an order. The history cannot tell: a tool that is cancelled, because
+    # the browser left, may have done its work already.
+    orders: set[str] = field(default_factory=set)
 
 
 def open_shops() -> dict[str, Shop]:
@@ -36,16 +46,20 @@ def open_shops() -> dict[str, Shop]:
 
 
 # The shop comes from the request, through `deps`. The model cannot name another.
-async def check_stock(product: str, context: ToolContext[Shop]) -> str:
+async def check_stock(product: str, context: ToolContext[Customer]) -> str:
     """Say how much of a product is left."""
     await asyncio.sleep(0.6)  # Stands for a query of the warehouse.
-    return f"We have {context.deps.left(product)} in stock."
+    shop = context.deps.shop
+    return f"We have {shop.stock[shop.find(product)]} in stock."
 
 
-async def place_order(product: str, quantity: int, context: ToolContext[Shop]) -> str:
+async def place_order(product: str, quantity: int, context: ToolContext[Customer]) -> str:
     """Order a product for the customer."""
-    left = context.deps.left(product)
-    if not 0 < quantity <= left:
-        raise ToolError(f"The quantity must be 1 or more, and we have {left}.")
-    context.deps.stock[product] -= quantity
-    return f"Your order is placed, which leaves {left - quantity} in stock."
+    shop = context.deps.shop
+    product = shop.find(product)
+    if not 0 < quantity <= shop.stock[product]:
+        raise ToolError(f"The quantity must be 1 or more, and we have {shop.stock[product]}.")
+    # In a database, these two writes would be one transaction.
+    shop.stock[product] -= quantity
+    context.deps.orders.add(context.call_id)
+    return f"Your order is placed, which leaves {shop.stock[product]} in stock."

@@ -8,7 +8,8 @@ import pytest
 
 from examples.chat_service import app as service
 from examples.chat_service import conversations
-from examples.chat_service.demo import demo_client
+from examples.chat_service.demo import backup, demo_client
+from examples.chat_service.shops import open_shops
 from llmclient import AuthenticationError, LlmClient, MemoryState, ToolCall
 from llmclient.testing import FakeProvider
 from tests.sse.reading import events_in, served, text_in
@@ -39,6 +40,9 @@ class Chat:
     async def decide(self, **decisions):
         return events_in((await self.post("decisions", decisions)).content)
 
+    async def transcript(self):
+        return (await self.http.get(self.url)).json()
+
     async def other(self, shop):
         start = f"/api/shops/{shop}/conversations"
         return Chat(self.http, f"{start}/{(await self.http.post(start)).json()['id']}")
@@ -63,8 +67,27 @@ async def test_the_demo_shows_each_thing(open_chat):
     assert "restart" in [event["type"] for event in await chat.say("And delivery?")]
     *_, question, _ = await chat.say("Order 3 oolong")
     assert text_in(await chat.decide(**{question["call_id"]: True})).endswith("leaves 1 in stock.")
-    for path in ("/", "/chat.js", "/style.css", "/api/shops", "/openapi.json"):
+    for path in ("/", "/chat.js", "/transcript.js", "/style.css", "/api/shops", "/openapi.json"):
         assert (await chat.http.get(path)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("asked", "arguments"),
+    [
+        ("Are HELMETS still in stock?", [{"product": "helmets"}]),
+        ("I'd like to order two helmets, please", [{"product": "helmets", "quantity": 2}]),
+        ("Can I buy a pump?", [{"product": "pumps", "quantity": 1}]),
+        ("What is in stock?", []),
+    ],
+)
+async def test_the_demo_finds_the_product_in_a_sentence(asked, arguments):
+    fake = FakeProvider(lambda request: [step for step in backup(request) if not isinstance(step, float)])
+    response = await client_of(fake).generate(asked, tenant=open_shops()["cycles"].tenant)
+    assert [call.arguments for call in response.tool_calls] == arguments
+
+
+def test_a_product_is_found_as_a_model_may_spell_it():
+    assert [open_shops()["cycles"].find(name) for name in ("Helmet", " PUMPS")] == ["helmets", "pumps"]
 
 
 async def test_an_approval_counts_once(open_chat):
@@ -94,6 +117,7 @@ async def test_only_what_was_asked_can_be_decided(open_chat):
     assert text_in(await chat.say("Never mind")) == "Fine."
     assert "denied" in fake.requests[1].messages[-2].text
     assert (await chat.post("decisions", {"c1": True})).status_code == 409
+    assert [event["placed"] for event in await chat.transcript() if event["type"] == "outcome"] == [False]
 
 
 async def test_the_history_is_the_servers(open_chat):
@@ -112,6 +136,7 @@ async def test_shops_are_apart(open_chat):
     tea = await open_chat(client_of(fake))
     crossed = Chat(tea.http, tea.url.replace("/tea/", "/cycles/"))
     assert (await crossed.post("messages", {"text": "Hi"})).status_code == 404
+    assert (await tea.http.get(crossed.url)).status_code == 404
     assert (await tea.http.post("/api/shops/nobody/conversations")).status_code == 404
     cycles = await tea.other("cycles")
     await cycles.say("Order")
@@ -125,7 +150,12 @@ async def test_an_order_is_kept_when_the_answer_after_it_fails(open_chat):
     await chat.say("Order")
     assert (await chat.decide(c1=True))[-1]["code"] == "unavailable"
     assert (await chat.post("decisions", {"c1": True})).status_code == 409
+    assert (await chat.transcript())[-2:] == [
+        {"type": "outcome", "call_id": "c1", "name": "place_order", "placed": True},
+        {"type": "unfinished", "text": ""},
+    ]
     await chat.say("Did it work?")
+    assert (await chat.post("retry", {})).status_code == 409
     assert "order is placed" in fake.requests[2].messages[-2].text
 
 

@@ -1,4 +1,4 @@
-"""Installing, starting and ending Ollama and llama.cpp's server. What is downloaded stays in `.cache/`."""
+"""Installing, starting and ending Ollama, llama.cpp's server and nginx. What is downloaded stays in `.cache/`."""
 
 import contextlib
 import functools
@@ -23,6 +23,7 @@ PACKAGES = {
     "ollama": "ollama=0.24.0=cpu*",
     "llama.cpp": "llama.cpp=9222=cpu*",
     "valkey": "valkey-server=9.1.0",
+    "nginx": "nginx=1.31.1",
 }
 FORMATS = {
     "ollama": (Ollama, OpenAIChat, OpenAIResponses, Anthropic),
@@ -146,3 +147,46 @@ class LlamaServer(RealServer):
         super().__init__()
         options = f"--alias smol --host 127.0.0.1 --port {self.port} -c 2048 -np 1 -t 1".split()
         self.start([program("llama.cpp", "llama-server"), "-m", model, *options, *arguments], "/health")
+
+
+class Nginx(RealServer):
+    """`site` is the inside of a `server` block, and `upstream` the URL that it knows as `chat`.
+
+    With a trustme `authority`, `secure_url` serves the same site over TLS, with HTTP/2.
+    """
+
+    def __init__(self, site, upstream, authority=None):
+        super().__init__()
+        self._folder = tempfile.TemporaryDirectory()
+        folder = Path(self._folder.name)
+        self._log = folder / "access.log"
+        if authority:
+            port = RealServer().port
+            self.secure_url = f"https://127.0.0.1:{port}"
+            authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "tls.pem")
+            site += f"listen 127.0.0.1:{port} ssl; http2 on; ssl_certificate tls.pem; ssl_certificate_key tls.pem;"
+        kinds = ("client_body", "proxy", "fastcgi", "scgi", "uwsgi")
+        (folder / "nginx.conf").write_text(f"""
+            daemon off; master_process off; pid nginx.pid;
+            events {{}}
+            http {{
+                {"".join(f"{kind}_temp_path {folder / kind};" for kind in kinds)}
+                log_format brief "$server_protocol $connection";
+                access_log {self._log} brief;
+                upstream chat {{ server {httpx.URL(upstream).netloc.decode()}; }}
+                server {{
+                    listen 127.0.0.1:{self.port};
+                    location = /ready {{ access_log off; return 204; }}
+                    {site}
+                }}
+            }}
+        """)
+        self.start([program("nginx", "nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"], "/ready")
+
+    def served(self):
+        """The protocol and the connection's number, for each request that has ended."""
+        return [tuple(line.split()) for line in self._log.read_text().splitlines()]
+
+    def __exit__(self, *exception):
+        self.kill()
+        self._folder.cleanup()

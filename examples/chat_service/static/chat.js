@@ -1,26 +1,37 @@
-// Everything from the server is put on the page as text, never as HTML.
-const [shopMenu, log, suggestions, form, input] = ["shop", "log", "suggestions", "form", "text"].map((id) =>
-  document.getElementById(id),
-);
-const approvals = new Map(); // The cards that wait for a decision, by call id.
-let conversation = null; // Its URL, from the first message on.
+// Talks to the server, which holds the conversation. When in doubt, the page reads it from there again.
+import { Transcript, add } from "./transcript.js";
 
-function add(parent, tag, className = "", text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
-}
+const byId = (id) => document.getElementById(id);
+const [shopMenu, status, input, stop] = ["shop", "status", "text", "stop"].map(byId);
+const transcript = new Transcript(byId("log"), decide);
 
-const label = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
+const YES = /^(y|yes|yeah|yep|ok|okay|sure|approve|confirm|go ahead)(,? (please|thanks))?[.!]*$/i;
+const NO = /^(n|no|nope|deny|cancel)(,? thanks)?[.!]*$/i;
+const LOST = "The connection was lost.";
+
+class Refusal extends Error {}
+
+// The tab remembers the chosen shop, and the URL of its conversation with each shop.
+const conversationKey = () => `conversation:${shopMenu.value}`;
+const conversation = () => sessionStorage.getItem(conversationKey());
 
 function setBusy(busy) {
-  for (const control of document.querySelectorAll("button, select")) control.disabled = busy;
+  for (const control of document.querySelectorAll("button:not(#stop), select")) control.disabled = busy;
 }
 
-async function post(url, body) {
-  const headers = { "content-type": "application/json" };
-  const response = await fetch(url, { method: "POST", headers, body: JSON.stringify(body) });
+function tell(message = "", tryAgain = null) {
+  status.replaceChildren(...(message ? [message] : []));
+  if (tryAgain) add(status, "button", "", "Try again").onclick = tryAgain;
+  if (message) transcript.scroll();
+}
+
+async function request(url, body, signal = AbortSignal.timeout(10_000)) {
+  const post = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
+  const response = await fetch(url, { signal, ...(body && post) });
   if (response.ok) return response;
   const { detail } = await response.json().catch(() => ({}));
-  throw new Error(typeof detail === "string" ? detail : "The request was refused.");
+  if (typeof detail !== "string") throw new Error(LOST); // A proxy's page, and not the service's answer.
+  throw Object.assign(new Refusal(detail), { status: response.status });
 }
 
 async function* events(response) {
@@ -33,117 +44,128 @@ async function* events(response) {
   }
 }
 
-// Draws one reply. Each method is named for the event that it takes.
-class Bubble {
-  element = add(log, "div", "assistant");
-  tools = new Map();
-  ended = false;
-
-  text({ text }) {
-    const last = this.element.lastElementChild;
-    (last?.matches(".text") ? last : add(this.element, "p", "text")).append(text);
+// Shows the conversation as the server has it, and `problem` under it. Returns whether its last answer
+// is whole, and throws if the server is out of reach.
+async function refresh(problem = "") {
+  let all = [];
+  try {
+    if (conversation()) all = await (await request(conversation())).json();
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    sessionStorage.removeItem(conversationKey());
+    problem = error.message;
   }
-
-  restart({ keep }) {
-    let room = keep.length;
-    for (const paragraph of this.element.querySelectorAll(".text")) {
-      paragraph.textContent = paragraph.textContent.slice(0, room);
-      room -= paragraph.textContent.length;
-      if (!paragraph.textContent) paragraph.remove();
-    }
-    add(this.element, "p", "notice", "The first answer broke off, so this one starts afresh.");
-  }
-
-  tool_progress({ call_id, name, state, is_error }) {
-    const key = call_id ?? name;
-    if (!this.tools.has(key)) this.tools.set(key, add(this.element, "p", "", label(name)));
-    this.tools.get(key).className = `tool ${is_error ? "failed" : state}`;
-  }
-
-  input_required({ call_id, name, arguments: values }) {
-    if (approvals.has(call_id)) return;
-    const card = add(this.element, "div", "approval");
-    add(card, "strong", "", `${label(name)}?`);
-    const list = add(card, "dl");
-    for (const [key, value] of Object.entries(values ?? {})) {
-      add(list, "dt", "", key);
-      add(list, "dd", "", typeof value === "string" ? value : JSON.stringify(value));
-    }
-    const choices = add(card, "div", "choices");
-    add(choices, "button", "primary", "Approve").onclick = () => decide(call_id, true);
-    add(choices, "button", "", "Deny").onclick = () => decide(call_id, false);
-    approvals.set(call_id, card);
-    setBusy(true);
-  }
-
-  done({ finish_reason }) {
-    this.ended = true;
-    if (["length", "max_steps"].includes(finish_reason)) this.error({ message: "The answer was cut short." });
-    if (!this.element.hasChildNodes()) this.element.remove();
-  }
-
-  error({ message }) {
-    this.ended = true;
-    for (const tool of this.element.querySelectorAll(".started")) tool.className = "tool failed";
-    add(this.element, "p", "error", message);
-  }
+  transcript.replace(all);
+  const isWhole = all.at(-1)?.type !== "unfinished" || transcript.waiting.size > 0;
+  const placed = all.findLast(({ type }) => type === "user" || type === "outcome")?.placed;
+  if (isWhole) tell(problem);
+  else tell(`${placed ? "Your order is placed. " : ""}${problem || "The answer was not finished."}`, retry);
+  return isWhole;
 }
 
-async function reply(path, body) {
-  const bubble = new Bubble();
+// Posts to the conversation and draws the reply. `body.text`, if any, is the customer's message.
+async function send(path, body) {
+  const controller = new AbortController();
+  const [messagesBefore, ordersBefore] = [transcript.messages, transcript.waiting.size];
+  let [problem, accepted] = [LOST, false];
+  tell();
   setBusy(true);
-  log.scrollTop = log.scrollHeight;
+  stop.hidden = false;
+  stop.onclick = () => controller.abort();
+  transcript.endReply();
+  if (body.text) transcript.user(body);
+  transcript.reply.scrollIntoView();
   try {
-    const start = `api/shops/${shopMenu.value}/conversations`;
-    conversation ??= `${start}/${(await (await post(start)).json()).id}`;
-    for await (const event of events(await post(`${conversation}/${path}`, body))) {
-      const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-      bubble[event.type]?.(event);
-      if (following) log.scrollTop = log.scrollHeight;
+    if (!conversation()) {
+      const url = `api/shops/${shopMenu.value}/conversations`;
+      const { id } = await (await request(url, {}, controller.signal)).json();
+      sessionStorage.setItem(conversationKey(), `${url}/${id}`);
     }
-    if (!bubble.ended) bubble.error({ message: "The connection was lost." });
+    const response = await request(`${conversation()}/${path}`, body, controller.signal);
+    accepted = true;
+    for await (const event of events(response)) {
+      transcript.draw(event);
+      if (event.type === "input_required") setBusy(true); // The card's buttons wait for the end too.
+      if (event.type === "error") problem = event.message;
+      if (event.type === "done") {
+        problem = ["length", "max_steps"].includes(event.finish_reason) ? "The answer was cut short." : "";
+      }
+    }
   } catch (error) {
-    bubble.error({ message: error instanceof TypeError ? "The connection was lost." : error.message });
+    if (error instanceof Refusal) problem = error.message;
+    if (controller.signal.aborted) problem = "Stopped.";
   }
+  stop.hidden = true;
+  transcript.endReply();
+  try {
+    const isWhole = problem || ordersBefore ? await refresh(problem) : true;
+    accepted ||= transcript.messages > messagesBefore || transcript.waiting.size < ordersBefore;
+    if (problem === LOST && accepted && isWhole) tell(); // Nothing was missed after all.
+  } catch {
+    if (body.text && !accepted) transcript.element.lastElementChild.remove();
+    const unknown = ordersBefore && transcript.waiting.size > 0;
+    const advice = "Your choice may not have arrived. Press it again: nothing is ordered twice.";
+    if (unknown) tell(`${LOST} ${advice}`);
+    else if (problem) tell(problem, accepted ? load : null);
+  }
+  if (body.text && !accepted) input.value = `${body.text} ${input.value}`.trim();
   setBusy(false);
 }
 
-function settle(id, verdict) {
-  const card = approvals.get(id);
-  card.querySelector(".choices").remove();
-  add(card, "p", "verdict", verdict);
-  approvals.delete(id);
-}
-
 function decide(id, approved) {
-  settle(id, approved ? "Approved" : "Denied");
-  reply("decisions", { [id]: approved });
+  send("decisions", { [id]: approved });
 }
 
+function retry() {
+  transcript.element.querySelector(".unfinished:last-child")?.remove();
+  send("retry", {});
+}
+
+// Returns whether the text was taken. A message would deny a waiting order, so none is sent meanwhile.
 function say(text) {
-  for (const id of approvals.keys()) settle(id, "Denied");
-  add(add(log, "div", "user"), "p", "", text);
-  reply("messages", { text });
+  const waiting = [...transcript.waiting.keys()];
+  if (waiting.length === 0) send("messages", { text });
+  else if (waiting.length === 1 && (YES.test(text) || NO.test(text))) decide(waiting[0], YES.test(text));
+  else {
+    tell("Please approve or deny the order first.");
+    return false;
+  }
+  return true;
 }
 
-function openShop({ products: [product] }) {
-  conversation = null;
-  approvals.clear();
-  log.replaceChildren();
-  suggestions.replaceChildren();
-  for (const text of [`Do you have ${product} in stock?`, "How long does delivery take?", `Order 2 ${product}`]) {
-    add(suggestions, "button", "", text).onclick = () => say(text);
+async function load() {
+  setBusy(true);
+  try {
+    const shops = await (await request("api/shops")).json();
+    const shop = shops.find(({ id }) => id === sessionStorage.getItem("shop")) ?? shops[0];
+    shopMenu.replaceChildren(...shops.map(({ id, name }) => new Option(name, id, false, id === shop.id)));
+    await refresh();
+    const [product] = shop.products;
+    byId("suggestions").replaceChildren();
+    for (const text of [`Do you have ${product} in stock?`, "How long does delivery take?", `Order 2 ${product}`]) {
+      add(byId("suggestions"), "button", "", text).onclick = () => say(text);
+    }
+    transcript.scroll();
+    setBusy(false);
+  } catch {
+    tell("The shop cannot be reached.", load);
   }
 }
 
-form.onsubmit = (event) => {
+byId("form").onsubmit = (event) => {
   event.preventDefault();
-  if (input.value.trim()) say(input.value.trim());
-  input.value = "";
+  if (input.value.trim() && say(input.value.trim())) input.value = "";
 };
 
-const shops = await (await fetch("api/shops")).json();
-shopMenu.append(...shops.map(({ id, name }) => new Option(name, id)));
-shopMenu.onchange = () => openShop(shops[shopMenu.selectedIndex]);
-openShop(shops[0]);
-setBusy(false);
+shopMenu.onchange = () => {
+  sessionStorage.setItem("shop", shopMenu.value);
+  transcript.replace([]);
+  load();
+};
+
+byId("new").onclick = () => {
+  sessionStorage.removeItem(conversationKey());
+  refresh();
+};
+
+load();
