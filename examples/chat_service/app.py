@@ -61,7 +61,9 @@ def create_app(client: LlmClient) -> FastAPI:
         await cleanup.enter_async_context(conversation.turn)
         return conversation
 
-    def answer(conversation: Conversation, decisions: dict[str, bool], cleanup: AsyncExitStack) -> EventResponse:
+    def answer(
+        conversation: Conversation, decisions: dict[str, bool], cleanup: AsyncExitStack
+    ) -> EventResponse:
         # Not entered here: a handler is not told when the browser leaves, and a response is.
         stream = assistant.reply_stream(
             conversation.history,

@@ -166,8 +166,9 @@ class Nginx(RealServer):
             authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "tls.pem")
             site += f"listen 127.0.0.1:{port} ssl; http2 on; ssl_certificate tls.pem; ssl_certificate_key tls.pem;"
         kinds = ("client_body", "proxy", "fastcgi", "scgi", "uwsgi")
+        user = "user root;" if os.geteuid() == 0 else ""  # Its default is a group that Debian lacks.
         (folder / "nginx.conf").write_text(f"""
-            daemon off; master_process off; pid nginx.pid;
+            {user} daemon off; master_process off; pid nginx.pid;
             events {{}}
             http {{
                 {"".join(f"{kind}_temp_path {folder / kind};" for kind in kinds)}

@@ -206,6 +206,7 @@ def test_a_reload_keeps_the_shop_the_conversation_and_a_waiting_order(open_page)
 
 def test_a_conversation_that_the_server_has_forgotten_makes_way_for_a_new_one(open_page):
     page = open_page()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
     page.evaluate("sessionStorage.setItem('conversation:tea', 'api/shops/tea/conversations/gone')")
     say(page, "Hello")
     expect(page.get_by_role("status")).to_contain_text("has ended")
