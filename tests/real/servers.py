@@ -1,4 +1,4 @@
-"""Installing, starting and ending Ollama, llama.cpp's server and nginx. What is downloaded stays in `.cache/`."""
+"""Installing, starting and ending Ollama, llama.cpp and nginx. What is downloaded stays in `.cache/`."""
 
 import contextlib
 import functools
@@ -164,7 +164,8 @@ class Nginx(RealServer):
             port = RealServer().port
             self.secure_url = f"https://127.0.0.1:{port}"
             authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "tls.pem")
-            site += f"listen 127.0.0.1:{port} ssl; http2 on; ssl_certificate tls.pem; ssl_certificate_key tls.pem;"
+            site += f"listen 127.0.0.1:{port} ssl; http2 on;"
+            site += "ssl_certificate tls.pem; ssl_certificate_key tls.pem;"
         kinds = ("client_body", "proxy", "fastcgi", "scgi", "uwsgi")
         user = "user root;" if os.geteuid() == 0 else ""  # Its default is a group that Debian lacks.
         (folder / "nginx.conf").write_text(f"""

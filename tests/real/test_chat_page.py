@@ -294,8 +294,9 @@ def test_nothing_overflows_on_a_narrow_screen(open_page, serve):
     page = open_page(serve(says(CHAT, "w" * 200, long), STALLED), width=320)
 
     def overflowing():
-        return page.evaluate("""() => [...document.querySelectorAll("html, body *:not(nav, nav *, option, input)")]
-            .filter((e) => e.scrollWidth > e.clientWidth + 1 && e.clientWidth || e.getBoundingClientRect().right > 320)
+        # The row of suggestions and the text box scroll sideways by design.
+        return page.locator("html, body *:not(nav, nav *, option, input)").evaluate_all("""all => all
+            .filter((e) => e.scrollWidth > e.clientWidth + 1 || e.getBoundingClientRect().right > 320)
             .map((e) => e.outerHTML.slice(0, 60))""")
 
     say(page, "x" * 200)

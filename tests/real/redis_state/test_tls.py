@@ -22,7 +22,8 @@ def secure(authority, authority_file, tmp_path):
             port = RealServer().port
             authority.issue_cert(host).private_key_and_cert_chain_pem.write_to_path(pem)
             options = f"""--tls-port {port} --tls-cert-file {pem} --tls-key-file {pem}
-                --tls-ca-cert-file {authority_file} --tls-auth-clients {"yes" if kind == "mutual" else "no"}"""
+                --tls-ca-cert-file {authority_file}
+                --tls-auth-clients {"yes" if kind == "mutual" else "no"}"""
             if kind == "cluster":
                 options += f""" --cluster-enabled yes --tls-cluster yes --cluster-announce-ip 127.0.0.1
                     --cluster-port {RealServer().port}"""
