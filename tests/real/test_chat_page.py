@@ -56,6 +56,7 @@ def open_page(browser):
             url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
             if nginx:
                 site = (ROOT / "examples/chat_service/nginx.conf").read_text()
+                site += "gzip on; gzip_types *;"  # This holds a stream back unless buffering is turned off.
                 url = stack.enter_context(Nginx(site, url)).url + "/chat/"
             context = stack.enter_context(browser.new_context(viewport={"width": width, "height": 640}))
             page = context.new_page()
