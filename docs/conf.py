@@ -23,7 +23,8 @@ autodoc_preserve_defaults = True
 python_maximum_signature_line_length = 90
 
 # Methods that only the library calls.
-INTERNAL = """authorizer missing checked_authorizer located resource build_endpoint endpoint_at is_token engine
+INTERNAL = """
+authorizer missing checked_authorizer located resource build_endpoint endpoint_at is_token engine
 signature summary knows_of_trouble objection admit learn take settle pause standing account flush get put"""
 
 

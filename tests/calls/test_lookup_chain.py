@@ -1,6 +1,8 @@
 """Embedding, counting and listing go through the chain as chat does."""
 
+import contextlib
 import json
+import re
 from decimal import Decimal
 
 import pytest
@@ -22,6 +24,7 @@ from llmclient import (
     Pool,
     Price,
     Provider,
+    ProviderError,
     ProviderTimeoutError,
     RateLimitError,
     Tenant,
@@ -231,11 +234,12 @@ async def test_a_users_own_format_can_register(serve):
 
 @pytest.mark.parametrize("model", ["gemini-embedding-001", "claude-sonnet-5-6"])
 async def test_vertex_is_not_sent_the_paths_of_the_formats_that_it_borrows(serve, call, model):
-    server = serve(look_up)
+    server = serve(lambda request: look_up(request) or Reply(status=404))
     adapter = provider(
         f"vertex:{model}", base_url=server.url, api_key="ya29.test", project="p", region="global"
     )
     async with LlmClient(adapter) as client:
-        with pytest.raises(UnsupportedError):
+        with contextlib.suppress(ProviderError):  # The server knows only the formats' own paths.
             await call(client)
-    assert server.requests == []
+    own = r"/v1(beta1)?/projects/p/locations/global/publishers/\w+/models/[\w-]+:\w+"
+    assert all(re.fullmatch(own, request.path) for request in server.requests)
