@@ -126,7 +126,7 @@ class _Filter:
     async def _finish(self, response: Response[Any]) -> Response[Any]:
         passed, given, message = self._passed, self._given, response.message
         if passed.calls != given.calls:
-            parts = [part for part in message.parts if not isinstance(part, ToolCall)]
+            parts: list[Part] = [part for part in message.parts if not isinstance(part, ToolCall)]
             message = replace(message, content=as_content([*parts, *passed.calls]) or "")
         if passed.tool_work != given.tool_work:
             parts = [part for part in message.parts if not isinstance(part, ProviderPart)]

@@ -439,7 +439,7 @@ class AnthropicDecoder(Decoder):
         elif block:
             if fragments:
                 try:
-                    block["input"] = codec.decode("".join(fragments), codec.ANY)
+                    block["input"] = codec.fix_surrogates(codec.decode("".join(fragments), codec.ANY))
                 except codec.MALFORMED:
                     block["input"] = {}
             self._on_tool_work(block)

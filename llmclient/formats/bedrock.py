@@ -370,13 +370,13 @@ class ConverseDecoder(Decoder):
     _bare_call: Slot | None = None  # It ended with no arguments: what comes next shows whether it was cut.
     _text_start = 0  # Where the open block begins in the answer.
     _claim_start = 0  # Where the last block of text began.
-    _cited: tuple[dict[str, Any], ...] = ()  # The open block's citations.
     _sources: list[Citation] | None = None
     _searches = 0
 
     def __init__(self, request: Request, may_call: bool) -> None:
         super().__init__(request)
         self._may_call = may_call
+        self._cited: list[dict[str, Any]] = []  # The open block's citations.
         self._calls: dict[int, Slot] = {}
         # Other open blocks, each with the pieces so far of its signature, input, result or bytes.
         self._blocks: dict[int, tuple[dict[str, Any], list[Any]]] = {}
@@ -448,7 +448,7 @@ class ConverseDecoder(Decoder):
             for piece in [block] if "text" in block else block["citationsContent"].get("content") or ():
                 self.draft.text(piece.get("text") or "")
             if "citationsContent" in block:
-                self._cited = (*dicts_of(block["citationsContent"].get("citations")),)
+                self._cited = dicts_of(block["citationsContent"].get("citations"))
         elif (thought := block.get("reasoningContent")) is not None:
             self._on_delta(index, _Delta(reasoning_content=thought.get("reasoningText") or thought))
         else:
@@ -489,7 +489,7 @@ class ConverseDecoder(Decoder):
             if index not in self._blocks:
                 return draft.add_arguments(self._calls[index], piece or "")
         elif delta.citation is not None:
-            self._cited += (delta.citation,)
+            self._cited.append(delta.citation)
         elif delta.image is not None:
             piece = msgspec.convert((delta.image.get("source") or {}).get("bytes", ""), bytes)
         if pieces := [piece] if piece else delta.tool_result:
@@ -526,7 +526,7 @@ class ConverseDecoder(Decoder):
         if cited := self._cited:
             if self._sources is None:
                 self._sources = native_sources(self.request)
-            self._cited, sources = (), self._sources
+            self._cited, sources = [], self._sources
             self.draft.cite_since(self._claim_start, [citing.from_converse(each, sources) for each in cited])
 
     def _on_tool_work(self, block: dict[str, Any], pieces: list[Any]) -> None:
@@ -534,7 +534,7 @@ class ConverseDecoder(Decoder):
             block["toolResult"]["content"] = pieces
         elif pieces:
             try:
-                block["toolUse"]["input"] = codec.decode("".join(pieces), codec.ANY)
+                block["toolUse"]["input"] = codec.fix_surrogates(codec.decode("".join(pieces), codec.ANY))
             except codec.MALFORMED:
                 block["toolUse"]["input"] = {}
         self.draft.tool_work(part := from_converse(block), block)

@@ -265,8 +265,9 @@ class GeminiDecoder(Decoder):
 
     _finish: tuple[FinishReason, str | None] | None = None
     _usage: _Usage | None = None
-    _grounded: tuple[_Candidate, ...] = ()  # The frames that told of sources.
-    _call_ids: tuple[str, ...] = ()  # Of the provider's own tools.
+    _grounded: list[_Candidate] | None = None  # The frames that told of sources.
+    _calls = 0  # Of the provider's own tools.
+    _last_call = ""
     _shown: frozenset[str] = frozenset()  # Those tools, by name, whose work came as parts.
 
     def on_event(self, name: bytes, data: bytes) -> None:
@@ -283,7 +284,7 @@ class GeminiDecoder(Decoder):
     def on_end(self) -> None:
         if self._finish is not None:
             if self._grounded:
-                self._ground()
+                self._ground(self._grounded)
             self.draft.finish(*self._finish)
 
     def _on_frame(self, frame: _Frame) -> None:
@@ -306,7 +307,8 @@ class GeminiDecoder(Decoder):
                 if raw == "CONTINUATION" and (token := text_of(candidate.continuation_token)):
                     draft.is_paused, draft.resume_token = True, token
             if candidate.grounding_metadata or candidate.url_context_metadata or candidate.citation_metadata:
-                self._grounded += (candidate,)
+                self._grounded = self._grounded or []
+                self._grounded.append(candidate)
             self._on_parts((candidate.content and candidate.content.parts) or [])
             if candidate.logprobs_result and draft.logprobs is not None:
                 draft.logprobs += read_gemini_logprobs(candidate.logprobs_result)
@@ -350,27 +352,27 @@ class GeminiDecoder(Decoder):
             elif part.keys() == {"thoughtSignature"} and own:
                 draft.sign(Text, own)
             elif part:
-                self._on_other(part)
+                self._on_other(codec.fix_surrogates(part))
 
     def _new_id(self) -> str:
-        request = self.request
-        return "call_" + codec.digest(len(request.messages), len(request.said), len(self._call_ids))[:9]
+        request, self._calls = self.request, self._calls + 1
+        return "call_" + codec.digest(len(request.messages), len(request.said), self._calls)[:9]
 
     def _on_other(self, part: dict[str, Any]) -> None:
-        work = from_gemini(part, self._call_ids[-1] if self._call_ids else "", self._new_id())
+        work = from_gemini(part, self._last_call, self._new_id())
         if work is None:
             return self.draft.opaque(part)
         if isinstance(work, ProviderToolCall):
-            self._call_ids += (work.id,)
-            self._shown |= {work.name}
+            self._last_call = work.id
+            self._shown |= {work.name} & {"web_search", "web_fetch"}
         self.draft.tool_work(work, part)
 
-    def _ground(self) -> None:
+    def _ground(self, frames: list[_Candidate]) -> None:
         """At the end, since a stream's supports count across all its text, and its chunks across frames."""
         draft = self.draft
 
         def listed(field: str, *keys: str) -> list[Any]:
-            lists = [dict_of(getattr(frame, field)).get(key) for frame in self._grounded for key in keys]
+            lists = [dict_of(getattr(frame, field)).get(key) for frame in frames for key in keys]
             return [item for each in lists if isinstance(each, list) for item in each]
 
         sources = [
@@ -388,7 +390,7 @@ class GeminiDecoder(Decoder):
         # Older models and Vertex tell of their work only here, and want none of it back.
         for name, arguments in (("web_fetch", {"urls": fetched}), ("web_search", {"queries": queries})):
             if any(arguments.values()) and name not in self._shown:
-                self._call_ids += (id := self._new_id(),)
+                id = self._new_id()
                 results, found = ((), found) if name == "web_fetch" and queries else (found, ())
                 draft.tool_work(ProviderToolCall(id, name, arguments), {}, first=True)
                 draft.tool_work(ProviderToolResult(id, name, results=results), {}, first=True)

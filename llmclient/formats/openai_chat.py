@@ -317,12 +317,12 @@ class ChatDecoder(Decoder):
     _latest: Slot | None = None
     _tier: Any = None  # As the last frame named it.
     _listing: _Frame | None = None  # The last frame that listed sources.
-    _annotations: tuple[dict[str, Any], ...] = ()
-    _executed: frozenset[str] = frozenset()  # The calls of Groq's own tools so far.
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._streamed = False
+        self._annotations: list[dict[str, Any]] = []
+        self._executed: dict[str, str] = {}  # The name of each call of Groq's own tools, by its id.
         self._calls: dict[int | str, Slot] = {}  # By id, and the latest at each index.
         self._details: list[tuple[dict[str, Any], list[str]]] = []
 
@@ -422,18 +422,17 @@ class ChatDecoder(Decoder):
             self._on_call(_Call(function=old_style), whole)
 
     def _on_grounding(self, delta: _Delta, whole: bool) -> None:
-        self._annotations += (*dicts_of(delta.annotations),)
+        self._annotations += dicts_of(delta.annotations)
         for tool in dicts_of(delta.executed_tools):  # A stream has each twice: begun, and with its output.
             name = portable_name(tool.get("name") or tool.get("type"))
             if (id := f"{name}_{tool.get('index')}") not in self._executed:
-                self._executed |= {id}
+                self._executed[id] = name
                 self.draft.tool_work(ProviderToolCall(id, name, read_arguments(tool.get("arguments"))), None)
             if whole or "output" in tool:
                 found = read_results(dict_of(tool.get("search_results")).get("results"))
                 output = "" if found else text_of(tool.get("output")) or ""
                 self.draft.tool_work(ProviderToolResult(id, name, output, found), None)
-                self._annotations += (*[{"url": r.url, "title": r.title} for r in found],)
-                self.draft.count_searches(sum(each.startswith("web_search") for each in self._executed))
+                self._annotations += [{"url": page.url, "title": page.title} for page in found]
 
     def _cite(self) -> None:
         """At the end, since a source may come before the text that it marks."""
@@ -444,9 +443,10 @@ class ChatDecoder(Decoder):
             return
         results = {found.url: found for found in read_results(frame.search_results)}
         urls = frame.citations if isinstance(frame.citations, list) else []
-        sources = {}
-        for number, url in enumerate([*map(text_of, urls), *[u for u in results if u not in urls]], 1):
-            if url and url not in [citation.url for citation in annotated]:
+        listed = [*map(text_of, urls)]
+        sources, known, numbered = {}, {citation.url for citation in annotated}, set(listed)
+        for number, url in enumerate([*listed, *[url for url in results if url not in numbered]], 1):
+            if url and url not in known:
                 found = results.get(url) or SearchResult()
                 sources[number] = Citation(url=url, title=found.title, quote=found.text)
         for citation in citing.from_markers(draft.said(), sources, unmarked=True):
@@ -549,6 +549,8 @@ class ChatDecoder(Decoder):
             draft.sign(Reasoning, {"field": self._field})
         elif self._chunk is not None:
             draft.sign(Reasoning, {"chunk": self._chunk})
+        if self._executed:
+            draft.count_searches([*self._executed.values()].count("web_search"))
         if self._annotations or self._listing:
             self._cite()
         if self.request.hosted_tools and "web_search_options" in self.request.tool_body:

@@ -241,9 +241,7 @@ class ResponsesDecoder(Decoder):
     """Deltas give text early. Everything else is read from finished items, which a whole reply also has."""
 
     _thought: tuple[str, int] | None = None  # Which piece of the open reasoning item the deltas are in.
-    _annotations: tuple[dict[str, Any], ...] = ()  # From the events of the open message.
     _numbered: dict[int, Citation] | None = None  # Perplexity's results, which the text cites by number.
-    _started: frozenset[str] = frozenset()  # The provider's own calls that have been announced.
     _searches = _file_searches = 0
 
     def __init__(self, request: Request) -> None:
@@ -253,6 +251,8 @@ class ResponsesDecoder(Decoder):
         self._commentary: set[int | None] = set()  # The open messages that are not part of the answer.
         self._arguments: dict[int | None, list[str]] = {}  # Of each open call.
         self._logprobs: list[Any] = []  # From the deltas of the open message.
+        self._annotations: list[dict[str, Any]] = []  # From its events.
+        self._started: set[str] = set()  # The provider's own calls that have been announced.
 
     def on_event(self, name: bytes, data: bytes) -> None:
         if name and not name.startswith((b"response.", b"error", b"message")):
@@ -292,7 +292,7 @@ class ResponsesDecoder(Decoder):
             self.draft.model = event.response.model
             self.draft.served_at(event.response.service_tier)
         elif event.annotation:
-            self._annotations += (*dicts_of([event.annotation]),)
+            self._annotations += dicts_of([event.annotation])
         elif event.delta and kind.startswith("response."):  # Fragments of a call.
             self.draft.progressed = True
             if kind == "response.function_call_arguments.delta":
@@ -328,7 +328,7 @@ class ResponsesDecoder(Decoder):
 
     def _on_tool_start(self, item: dict[str, Any]) -> None:
         if pair := from_responses(item):
-            self._started |= {pair[0].id}
+            self._started.add(pair[0].id)
             self.draft.announce(pair[0])
 
     def _on_tool_item(self, item: dict[str, Any]) -> None:
@@ -347,7 +347,7 @@ class ResponsesDecoder(Decoder):
             numbered = self._numbered = self._numbered or {}
             pages = dicts_of(item.get("results") or item.get("contents"))
             for page, found in zip(pages, read_results(pages), strict=True):
-                number = citing.whole_number(page.get("id")) or max(numbered, default=0) + 1
+                number = citing.whole_number(page.get("id")) or next(reversed(numbered), 0) + 1
                 numbered[number] = Citation(url=found.url, title=found.title, quote=found.text)
 
     def _cite(self, parts: list[dict[str, Any]], text: str, announced: Sequence[dict[str, Any]]) -> None:
@@ -378,7 +378,7 @@ class ResponsesDecoder(Decoder):
         draft.refused |= any([part.get("type") == "refusal" for part in parts])
         text = "".join([part.get("text") or part.get("refusal") or "" for part in parts])
         from_deltas, self._logprobs = self._logprobs, []
-        annotations, self._annotations = self._annotations, ()
+        annotations, self._annotations = self._annotations, []
         if not (text or streamed):
             return
         if phase == "commentary" or announced:

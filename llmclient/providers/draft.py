@@ -87,6 +87,7 @@ class Draft(ReplyReport):
     _citations: list[Citation] | None = None  # Their spans count the text of earlier requests too.
     _quotes: "Quotes | None" = None
     _quoted: list[tuple[Citation, str, int]]  # Checked, and waiting for their claims to be given out.
+    _counted = (0, 0)  # How many slots `length` has finished with, and the length of their text.
     _skipped = 0  # Characters at the start of the text that turned out to be no part of the answer.
     _prefix: str | None = None
     _holds_text = False  # Until it is known whether that is reasoning.
@@ -226,9 +227,10 @@ class Draft(ReplyReport):
 
     def length(self) -> int:
         """Of this reply's text so far."""
-        total = 0
-        for slot in self._slots:
-            if slot.kind is Text:
+        first, total = self._counted
+        for at in range(first, len(self._slots)):
+            self._counted = at, total  # Only the last slot can still grow.
+            if (slot := self._slots[at]).kind is Text:
                 slot.size += sum(map(len, slot.pieces[slot.counted :]))
                 slot.counted = len(slot.pieces)
                 total += slot.size

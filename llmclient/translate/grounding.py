@@ -183,7 +183,7 @@ def _native_places(
             if not isinstance(part, ProviderPart | Reasoning) or not is_own(request, part):
                 continue
             if not isinstance(part, ProviderToolResult):  # Older histories hold a call as opaque reasoning.
-                waiting[part.id if isinstance(part, ProviderToolCall) else own_data(part).get("id")] = (
+                waiting[part.id if isinstance(part, ProviderToolCall) else str(own_data(part).get("id"))] = (
                     at,
                     position,
                 )
