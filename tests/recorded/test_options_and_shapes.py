@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from llmclient import InvalidRequestError, LlmClient, Reasoning, to_messages
+from llmclient import InvalidRequestError, LlmClient, to_messages
 from tests.recorded.recordings import ADAPTERS, load
 from tests.recorded.test_replay import body_of
 from tests.support.calls import ask
@@ -64,7 +64,7 @@ def test_accepted_histories_are_read_with_their_signatures(dialect, key):
             read.append(False)
             continue
         read.append(True)
-        kept = json.dumps([part.replay.data for part in parts if isinstance(part, Reasoning) and part.replay])
+        kept = json.dumps([part.replay.data for part in parts if getattr(part, "replay", None)])
         for signature in re.findall(r'"(?:signature|encrypted_content)": ("[^"]+")', json.dumps(history)):
             assert signature in kept, exchange["id"]
     assert sum(read) > 0.85 * len(read) > 300
