@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, assert_never
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs, quote, urlsplit
 
 import anyio.to_thread
@@ -27,12 +27,8 @@ from llmclient.chain.run import Run
 from llmclient.core.messages import (
     ChatMessage,
     Media,
-    Part,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolResult,
     UploadedMedia,
+    map_media,
     sniff,
 )
 from llmclient.core.response import Usage
@@ -89,7 +85,7 @@ class Uploads:
                 _type_of(media), None, url, id, media.filename, media.detail, media.cache, size
             )
 
-        return [_map_media(message, refer) for message in self._messages] if large else self._messages
+        return [map_media(message, refer) for message in self._messages] if large else self._messages
 
     async def upload(self, access: Access, check: Callable[[], object]) -> Access:
         """Upload what this provider lacks. `check` raises if it could not take the call anyway."""
@@ -134,7 +130,7 @@ class Uploads:
             return {}
         found: list[Media] = []
         for message in self._messages:
-            _map_media(message, lambda media: found.append(media) or media)  # type: ignore[func-returns-value]
+            map_media(message, lambda media: found.append(media) or media)  # type: ignore[func-returns-value]
         total = sum([len(media.data or b"") for media in found])
         for media in sorted(found, key=lambda media: -len(media.data or b"")):
             is_over = total > quirks["inline_bytes"].get(ALL_MEDIA, math.inf)
@@ -151,23 +147,6 @@ class Uploads:
 
 def _type_of(media: Media) -> str:
     return (media.kind != "text" and sniff(media.data or b"")) or media.media_type
-
-
-def _map_media(message: ChatMessage, change: Callable[[Media], Media]) -> ChatMessage:
-    def changed(part: Part) -> Any:
-        match part:
-            case Media():
-                return change(part)
-            case ToolResult():
-                is_text = isinstance(part.content, str)
-                return part if is_text else replace(part, content=tuple(map(changed, part.parts)))
-            case Text() | Reasoning() | ToolCall():
-                return part
-            case _:
-                assert_never(part)
-
-    is_text = isinstance(message.content, str)
-    return message if is_text else replace(message, content=tuple(map(changed, message.parts)))
 
 
 async def _once(name: str, upload: Callable[[], Awaitable[_File]]) -> _File:

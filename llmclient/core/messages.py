@@ -485,6 +485,27 @@ def _map_part(part: Part, change: Callable[[str], str]) -> Part:
             assert_never(part)
 
 
+def map_media(message: ChatMessage, change: Callable[[Media], Media]) -> ChatMessage:
+    """A copy in which `change` has been applied to all media, in documents and in tools' results too."""
+
+    def changed(part: Part) -> Any:
+        match part:
+            case Media():
+                return change(part)
+            case ToolResult():
+                is_text = isinstance(part.content, str)
+                return part if is_text else replace(part, content=tuple(map(changed, part.parts)))
+            case Document():
+                return part if isinstance(part.content, str) else replace(part, content=change(part.content))
+            case Text() | Reasoning() | ToolCall() | ProviderToolCall() | ProviderToolResult():
+                return part
+            case _:
+                assert_never(part)
+
+    is_text = isinstance(message.content, str)
+    return message if is_text else replace(message, content=tuple(map(changed, message.parts)))
+
+
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}

@@ -1,6 +1,7 @@
 """Citations from a model that was asked to write them in tags, each checked against its document."""
 
 import html
+import itertools
 import re
 from collections.abc import Callable
 from functools import cached_property
@@ -8,6 +9,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from llmclient.core.citations import Citation
+from llmclient.core.messages import text_bytes
 from llmclient.translate.grounding import cited
 from llmclient.translate.request import Request
 
@@ -16,6 +18,9 @@ _STARTS = ("<cite id", "<cite quote", "</cite>")
 _TAG = re.compile(r"""<cite (?=id|quote)(.*?["'\u201d\d])\s*(/?)>""", re.DOTALL | re.IGNORECASE)
 _ID = re.compile(r"""^id\s*=\s*\W?(\d{1,9})\W?|\sid\s*=\s*\W?(\d{1,9})\W?$""", re.IGNORECASE)
 _QUOTE = re.compile(r"""\s*quote\s*=\s*["'\u201c](.*)["'\u201d]\s*""", re.DOTALL | re.IGNORECASE)
+_SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s|$)|[\u3002\uff01\uff1f]|$)", re.MULTILINE)
+_SHORTEST_COPY = 24  # Bytes. A shorter sentence may be in a document by chance.
+_MOST_SENTENCES = 200
 # Models straighten these as they copy.
 _STRAIGHT = str.maketrans('\u2018\u2019\u201c\u201d"\u2010\u2011\u2013\u2014', "'''''----")
 
@@ -60,6 +65,7 @@ class Quotes:
         self._sources: dict[int, _Source] = {}
         self._held = ""  # It may be the start of a tag.
         self._given = 0  # Characters.
+        self._has_tags = False
         self._open: list[tuple[int, str | None, int, int]] = []  # Document, quote, start and first piece.
         self._claim: list[str] = []  # The text since the outermost open tag.
         self.raw: list[str] = []  # The answer as the model wrote it.
@@ -102,6 +108,18 @@ class Quotes:
         self._claim.clear()
         while self._open:
             self._end()
+        if not self._has_tags:
+            self._cite_copied_sentences()
+
+    def _cite_copied_sentences(self) -> None:
+        """A small model writes no tags, but it often answers in a document's own words."""
+        for sentence in itertools.islice(_SENTENCE.finditer("".join(self.raw)), _MOST_SENTENCES):
+            if text_bytes(claim := sentence[0].strip()) < _SHORTEST_COPY:
+                continue
+            for number in range(len(self._request.documents)):
+                if words := self._check(number, claim):
+                    self._found(replace(cited(self._request, number), quote=words), claim, sentence.start())
+                    break
 
     def _give(self, text: str, out: list[str]) -> None:
         out.append(text)
@@ -110,6 +128,7 @@ class Quotes:
             self._claim.append(text)
 
     def _begin(self, attributes: str) -> None:
+        self._has_tags = True
         id = _ID.search(attributes)
         assert id is not None
         quote = _QUOTE.fullmatch(attributes[: id.start()] + attributes[id.end() :])

@@ -59,4 +59,4 @@ def test_the_example_answers_from_a_folder(reranker, llama, tmp_path):
     assert done.stdout.startswith("Read: ferry.txt\n") and "noon" in done.stdout
     sources = re.findall(r'(?m)^- (\S+): "(.*)"$', done.stdout)
     assert all(quote in FILES[name] for name, quote in sources)
-    assert sources or "cites no passage" in done.stdout
+    assert sources[0] == ("ferry.txt", "The ferry to Mull leaves at noon.")

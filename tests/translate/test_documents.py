@@ -20,6 +20,7 @@ from llmclient import (
     to_messages,
     to_openai,
 )
+from llmclient.testing import FakeProvider
 from tests.support.calls import ask, codes
 from tests.support.canned import canned
 from tests.support.checkers import problems
@@ -143,3 +144,13 @@ def test_a_text_file_is_kept_as_its_text(encoding):
 def test_bad_documents_are_named(make, why):
     with pytest.raises(InvalidRequestError, match=why):
         make()
+
+
+async def test_with_no_tags_a_sentence_that_was_copied_is_cited(stream):
+    documents = [
+        Document("Yes. It rains."),
+        Document("The ferry to Mull\nleaves at noon. Be early.", title="Ferry"),
+    ]
+    client = LlmClient(FakeProvider(["Yes. The ferry to Mull leaves at noon. It is never late in the day."]))
+    response = await ask(client, [ChatMessage("user", [*documents, "When?"])], stream)
+    assert response.citations == [Citation(5, 38, None, "Ferry", "The ferry to Mull\nleaves at noon.", 1)]
