@@ -20,12 +20,12 @@ from llmclient import (
     to_messages,
     to_openai,
 )
-from llmclient.testing import FakeProvider
 from tests.support.calls import ask, codes
 from tests.support.canned import canned
 from tests.support.checkers import problems
 from tests.support.converse import BEDROCK
 from tests.support.formats import ANTHROPIC, CHAT
+from tests.support.hooks import CHAT
 from tests.support.scripted import PDF, preview, says, turns, user
 
 TIDES = Document(
@@ -146,11 +146,15 @@ def test_bad_documents_are_named(make, why):
         make()
 
 
-async def test_with_no_tags_a_sentence_that_was_copied_is_cited(stream):
+async def test_with_no_tags_a_sentence_that_was_copied_is_cited(serve, stream):
     documents = [
         Document("Yes. It rains."),
         Document("The ferry to Mull\nleaves at noon. Be early.", title="Ferry"),
     ]
-    client = LlmClient(FakeProvider(["Yes. The ferry to Mull leaves at noon. It is never late in the day."]))
+    client = LlmClient(
+        CHAT.provider(
+            serve(CHAT.answer("Yes. The ferry to Mull lea", "ves at noon. It is never late in the day."))
+        )
+    )
     response = await ask(client, [ChatMessage("user", [*documents, "When?"])], stream)
     assert response.citations == [Citation(5, 38, None, "Ferry", "The ferry to Mull\nleaves at noon.", 1)]
