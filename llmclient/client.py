@@ -31,6 +31,7 @@ from llmclient.core.secrets import body_secrets, header_secrets
 from llmclient.core.settings import read_options
 from llmclient.core.slips import IN_THE_CLIENT, REQUIRED, explains
 from llmclient.errors import ConfigurationError, InvalidRequestError
+from llmclient.providers.base import Provider
 from llmclient.state.interface import State
 from llmclient.state.memory import MemoryState
 from llmclient.stream import Stream
@@ -382,6 +383,11 @@ class LlmClient:
     def defaults(self) -> Mapping[str, Any]:
         """The options that every call starts from."""
         return MappingProxyType(self._defaults)
+
+    @property
+    def members(self) -> list[tuple[str, Provider]]:
+        """The adapters of the client's own chain, in order, each with its name in the chain."""
+        return [(target.name, target.provider) for target in self._chains.own().targets]
 
     def override(self, providers: Providers) -> contextlib.AbstractContextManager[None]:
         """For tests: inside the block, all calls of this client, from any task or thread, use this chain."""

@@ -41,6 +41,14 @@ class Stream(NotAwaited, Generic[T_co]):
                 raise self._ending() or StopAsyncIteration
         return ready.popleft()
 
+    async def read(self) -> list[Event]:
+        """Wait for the next event, and return it with all others that have come. At the end, return none."""
+        if (first := await anext(self, None)) is None:
+            return []
+        events = [first, *self._source.ready]
+        self._source.ready.clear()
+        return events
+
     def iter_text(self) -> "TextStream":
         """The text alone. It cannot be taken back, so where the stream would restart, this raises."""
         self._source.forbid_restarts()

@@ -13,7 +13,7 @@ from llmclient.callbacks import call_in_caller
 from llmclient.calls.resuming import Pause, joined, resumed, turns_to_go_on
 from llmclient.chain.call import CallContext
 from llmclient.chain.exchange import Exchange
-from llmclient.chain.operation import AttemptFailed, Estimate, Operation, PreparedRequest
+from llmclient.chain.operation import AttemptFailed, Estimate, Operation, PreparedRequest, ReplyDecoder
 from llmclient.core.events import DoneEvent, Event
 from llmclient.core.http import Headers
 from llmclient.core.messages import (
@@ -30,13 +30,17 @@ from llmclient.core.provider_tools import ProviderTool
 from llmclient.core.response import NO_USAGE, Note, Response
 from llmclient.core.secrets import body_secrets, mask_body
 from llmclient.core.tools import tool_bytes
+from llmclient.core.verbatim import Verbatim
 from llmclient.errors import (
+    BadRequestError,
     LlmError,
     OutputValidationError,
     ProviderError,
     RejectedResponseError,
     StreamInterruptedError,
+    UnsupportedError,
 )
+from llmclient.providers import verbatim
 from llmclient.providers.base import translate
 from llmclient.providers.decoder import Decoder
 from llmclient.providers.draft import Draft
@@ -74,6 +78,7 @@ class Chat(Operation[Response[Any]]):
     _pause: Pause | None = None
     _pauses = 0
     _masked: Sequence[str] | None = None  # For a preview: the secrets to hide in a `ProviderTool`.
+    _refused_verbatim: tuple[Target, ...] = ()
 
     def __init__(self, call: CallContext, messages: list[ChatMessage], streaming: bool = False) -> None:
         super().__init__(call)
@@ -113,9 +118,13 @@ class Chat(Operation[Response[Any]]):
         quirks = self._amended.get(target, target.quirks)
         # A hedged call streams on the wire, so that the race is over at the first content.
         stream = self.streaming or self.hedge_after is not None
-        request, body = translate(
-            target.provider, quirks, messages, settings, access.extra_body, self.streaming, stream
-        )
+        asked = target.provider, quirks, messages, settings, access.extra_body, self.streaming, stream
+        if "verbatim" in settings:
+            request, body = verbatim.translate_received(
+                *asked, self.call.given, target in self._refused_verbatim
+            )
+        else:
+            request, body = translate(*asked)
         request.notes += access.notes
         if earlier is not None:
             request.said = earlier.content
@@ -138,6 +147,9 @@ class Chat(Operation[Response[Any]]):
         if request.hosted_tools:
             prepared.secrets = body_secrets({"tools": list(request.tool_specs), **request.tool_body})
         request.keeps_frames = not self.streaming or self.call.policy.get("keep_frames", False)
+        if "verbatim" in self.call.options:
+            request.keeps_frames |= request.verbatim
+            prepared.headers = request.headers
         return prepared
 
     def hide_secrets(self, known: Sequence[str]) -> None:
@@ -150,15 +162,19 @@ class Chat(Operation[Response[Any]]):
         sent = self.prepare(access)
         asked: Request = sent.context
         body = hashlib.sha256(sent.body).hexdigest()
-        return [sent.url, body, asked.local_stops, asked.output and asked.output.schema]
+        own = [asked.verbatim, sorted(asked.headers.items())] if asked.verbatim or asked.headers else []
+        return [sent.url, body, asked.local_stops, asked.output and asked.output.schema, *own]
 
     def estimate(self, access: Access, request: PreparedRequest) -> Estimate:
         asked: Request = request.context
         size = text_bytes(asked.system) + sum(map(message_bytes, asked.messages)) + tool_bytes(asked.tools)
         if asked.schema is not None:
             size += text_bytes(codec.to_text(asked.schema))
+        received: Verbatim | None = self.call.options.get("verbatim")
+        if received is not None:
+            size = max(size, verbatim.prompt_bytes(received))
         overhead = TEMPLATE_TOKENS + TURN_TOKENS * len(asked.messages)
-        if asked.tools or asked.schema:
+        if asked.tools or asked.schema or (received is not None and "tools" in received.body):
             overhead += _TOOL_TOKENS
         searches = most_searches(asked)
         if asked.hosted_tools:
@@ -175,12 +191,13 @@ class Chat(Operation[Response[Any]]):
             searches=searches,
         )
 
-    def decoder(self, target: Target, request: PreparedRequest) -> Decoder:
-        return target.provider.decoder(request.context)
+    def decoder(self, target: Target, request: PreparedRequest) -> ReplyDecoder:
+        decoder = target.provider.decoder(request.context)
+        return verbatim.FrameRelay(decoder) if self.streaming and request.context.verbatim else decoder
 
     def resumes(self, exchange: Exchange) -> bool:
         draft, target = _draft(exchange), exchange.target
-        if not draft.is_paused:
+        if not draft.is_paused or exchange.request.context.verbatim:  # That caller resumes it itself.
             return False
         response, settings = self.response_so_far(exchange), self.settings(target)
         is_spent = (response.usage.output_tokens or 0) >= settings.get("max_tokens", math.inf)
@@ -208,7 +225,11 @@ class Chat(Operation[Response[Any]]):
     async def finish(self, exchange: Exchange) -> Response[Any]:
         response, policy = self.response_so_far(exchange, is_whole=True), self.call.policy
         self.call.output_is_wrapped = exchange.request.context.wrapped
-        if "output" in policy and response.finish_reason != "tool_calls":
+        if (
+            "output" in policy
+            and response.finish_reason != "tool_calls"
+            and not exchange.request.context.verbatim
+        ):
             response = _with_output(policy["output"], response, self.call.output_is_wrapped)
         if "accept" in policy and not await self._is_accepted(exchange, response):
             message = "the answer failed the caller's accept test"
@@ -229,7 +250,18 @@ class Chat(Operation[Response[Any]]):
         quirks = amend(exchange.request.context, error) if isinstance(error, ProviderError) else None
         if quirks is not None:
             self._amended[exchange.target] = quirks
+        if exchange.request.context.verbatim and (quirks is not None or isinstance(error, BadRequestError)):
+            return self._translate_instead(exchange)
         return quirks is not None
+
+    def _translate_instead(self, exchange: Exchange) -> bool:
+        """Servers of one format differ in what they take. Say whether a translation is worth a try."""
+        self._refused_verbatim += (exchange.target,)
+        try:
+            body = self.prepare(exchange.access).body
+        except UnsupportedError:
+            return False
+        return codec.decode(body, codec.OBJECT) != codec.decode(exchange.request.body, codec.OBJECT)
 
     def last_event(self, result: Response[Any]) -> Event:
         return DoneEvent(result)

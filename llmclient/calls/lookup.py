@@ -18,6 +18,7 @@ from llmclient.core.policies import Timeouts
 from llmclient.core.response import ModelInfo, Usage
 from llmclient.core.settings import BOOLEAN, COUNT, Option, merge
 from llmclient.errors import InvalidResponseError, ProviderError
+from llmclient.providers import verbatim
 from llmclient.providers.base import translate
 from llmclient.providers.decoder import BodyDecoder, malformed, read_json
 from llmclient.providers.lookups.counting import counter_of
@@ -107,7 +108,10 @@ class CountTokens(Lookup[int]):
         assert counter is not None
         # The counter keeps only the fields that it knows, so the call's own `extra_body` is added after it.
         body = merge(counter.body(self._chat_body(access)), self._extra_body(access))
-        return PreparedRequest.json(provider.address(counter.path), body, [], counter.field)
+        prepared = PreparedRequest.json(provider.address(counter.path), body, [], counter.field)
+        if (received := self.call.options.get("verbatim")) and received.format == provider.format:
+            prepared.headers = received.headers
+        return prepared
 
     def read(self, target: Target, request: PreparedRequest, body: bytes, report: ReplyReport) -> int:
         count = msgspec.convert(codec.decode(body, codec.OBJECT)[request.context], int, strict=False)
@@ -123,7 +127,10 @@ class CountTokens(Lookup[int]):
             **self.call.options,
             "identity": tenant and tenant.system,
         }
-        return translate(target.provider, target.quirks, self._messages, settings, target.extra_body)[1]
+        asked = target.provider, target.quirks, self._messages, settings, target.extra_body, False, False
+        if "verbatim" in settings:
+            return verbatim.translate_received(*asked, self.call.given)[1]
+        return translate(*asked)[1]
 
     def _extra_body(self, access: Access) -> Mapping[str, Any]:
         return access.call_body or {}

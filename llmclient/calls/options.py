@@ -9,6 +9,7 @@ from llmclient.core.plain import FrozenDict
 from llmclient.core.policies import is_count
 from llmclient.core.response import Response
 from llmclient.core.settings import BOOLEAN, SECONDS, Option, Settings, declared, must_be, one_of
+from llmclient.core.verbatim import Verbatim
 from llmclient.files import ID_RULE, is_id
 from llmclient.targets.pool import Providers
 from llmclient.tenants.tenant import SESSION_RULE, Tenant, is_session
@@ -98,6 +99,14 @@ class Options(Settings, total=False):
         ),
     ]
     keep_frames: Annotated[bool | None, Option(BOOLEAN, "A stream keeps its frames, for `response.raw`")]
+    verbatim: Annotated[
+        Verbatim | None,
+        Option(
+            must_be("a Verbatim", lambda value: isinstance(value, Verbatim)),
+            "Set by the [gateway](gateway.md): the request as it came, for a provider of its format",
+            per_call=True,
+        ),
+    ]
     gateway_skill: Annotated[
         str | None,
         Option(must_be(ID_RULE, is_id), "The skill for an [agent gateway](tenants.md#the-hermes-gateway)"),

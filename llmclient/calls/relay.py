@@ -34,6 +34,7 @@ from llmclient.core.events import (
 )
 from llmclient.core.messages import ChatMessage, Part, ProviderPart, Reasoning, Text, ToolCall, as_content
 from llmclient.core.response import Response
+from llmclient.core.verbatim import FrameEvent
 from llmclient.errors import LlmError, ProviderError, StreamInterruptedError
 from llmclient.providers.filters import Partials
 
@@ -100,6 +101,8 @@ class _Filter:
         self._given, self._passed = _Transcript(), _Transcript()
 
     async def push(self, event: Event, out: list[Event]) -> None:
+        if type(event) is FrameEvent:  # It would carry the text past the hook.
+            return
         value = await call_hook(self._event, self._hooked.call, event)
         self._given.add(event)
         for passed in (event,) if value is None else self._read(value, event):

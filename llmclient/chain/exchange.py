@@ -258,7 +258,9 @@ class Exchange:
         if request.content_type is not None:
             headers["content-type"] = request.content_type
         if request.headers:
-            headers.update(request.headers)
+            for name, value in request.headers.items():
+                # A list of beta features adds to the operator's.
+                headers[name] = f"{headers[name]},{value}" if "beta" in name and name in headers else value
         if key:
             self._secrets += (key,)
         self._sent = HttpRequest(

@@ -61,6 +61,13 @@ class Decoder:
         """What has come, if it was kept."""
         return RawReply(self._frames[0][1] if self._whole else self._frames) if self._frames else None
 
+    def take_frames(self) -> list[tuple[bytes, bytes]]:
+        """Remove and return the frames that have been kept. A whole body is not a frame."""
+        if self._whole or not self._frames:
+            return []
+        frames, self._frames = self._frames, []
+        return frames
+
     def on_event(self, name: bytes, data: bytes) -> None:
         """Read one frame of a stream. `name` is empty where the framing has none."""
         raise NotImplementedError

@@ -48,7 +48,7 @@ VALUES = {
 }
 # These steer the client itself, or are given below.
 OTHERS = "tools extra_body headers timeout providers total_timeout on_interrupt accept hedge_after"
-OTHERS += " output_retries tenant model metadata keep_frames response_cache upload max_pauses"
+OTHERS += " output_retries tenant model metadata keep_frames response_cache upload max_pauses verbatim"
 
 
 def test_the_property_below_knows_every_option():
