@@ -20,6 +20,7 @@ from .assistant.values import (
     ToolContext as ToolContext,
     ToolError as ToolError,
 )
+from .batches import Batch as Batch, BatchJob as BatchJob, BatchStatus as BatchStatus
 from .cache import ResponseCache as ResponseCache
 from .calls.hooks import Call as Call
 from .calls.bulk import Bulk as Bulk, BulkResult as BulkResult
