@@ -23,7 +23,7 @@ from .assistant.values import (
 from .batches import Batch as Batch, BatchJob as BatchJob, BatchStatus as BatchStatus
 from .cache import ResponseCache as ResponseCache
 from .calls.hooks import Call as Call
-from .calls.bulk import Bulk as Bulk, BulkResult as BulkResult
+from .calls.bulk import Bulk as Bulk, BulkPrompt as BulkPrompt, BulkResult as BulkResult
 from .calls.diagnostics import Health as Health
 from .calls.options import Options as Options
 from .calls.spending import Spend as Spend
@@ -124,6 +124,7 @@ from .sse import to_sse as to_sse
 from .state.memory import MemoryState as MemoryState
 from .state.redis import RedisState as RedisState
 from .stream import Stream as Stream
+from .sync.batches import SyncBatchJob as SyncBatchJob
 from .sync import SyncLlmClient as SyncLlmClient, SyncStream as SyncStream
 from .sync.assistant import SyncAssistant as SyncAssistant, SyncReplyStream as SyncReplyStream
 from .targets.pool import Pool as Pool

@@ -44,6 +44,7 @@ from llmclient.tenants.tenant import Tenant
 from llmclient.transport.engines import engines, guarded_engines
 
 if TYPE_CHECKING:
+    from llmclient.batches import Batch, BatchJob
     from llmclient.cache import ResponseCache
     from llmclient.calls.bulk import Bulk, Prompts
     from llmclient.calls.caching import CachedCalls
@@ -223,6 +224,9 @@ class LlmClient:
         *,
         concurrency: int = 8,
         progress: bool = False,
+        batch: "bool | Batch" = False,
+        journal: str | os.PathLike[str] | None = None,
+        retry_failed: bool = False,
         output: None = None,
         **options: Unpack[Options],
     ) -> "Bulk[None]": ...
@@ -233,6 +237,9 @@ class LlmClient:
         *,
         concurrency: int = 8,
         progress: bool = False,
+        batch: "bool | Batch" = False,
+        journal: str | os.PathLike[str] | None = None,
+        retry_failed: bool = False,
         output: type[T],
         **options: Unpack[Options],
     ) -> "Bulk[T]": ...
@@ -243,6 +250,9 @@ class LlmClient:
         *,
         concurrency: int = 8,
         progress: bool = False,
+        batch: "bool | Batch" = False,
+        journal: str | os.PathLike[str] | None = None,
+        retry_failed: bool = False,
         output: object,
         **options: Unpack[Options],
     ) -> "Bulk[Any]": ...
@@ -252,23 +262,88 @@ class LlmClient:
         *,
         concurrency: int = 8,
         progress: bool = False,
+        batch: "bool | Batch" = False,
+        journal: str | os.PathLike[str] | None = None,
+        retry_failed: bool = False,
         output: object = None,
         **options: Unpack[Options],
     ) -> "Bulk[Any]":
         """Answer many prompts, `concurrency` at a time. `progress` shows a bar on stderr.
+
+        Args:
+            batch: True, or a `Batch`, sends them through vendors' batch APIs, at about half the price.
+            journal: A file that makes the job safe to kill. Run it again, and it goes on where it was.
+            retry_failed: Ask again for the prompts that the journal has as refused or invalid.
 
         Returns:
             The results as they finish, each a response or an error. Nothing is sent until it is iterated.
 
         Raises:
             InvalidRequestError: An option is wrong. The iteration raises only if the job cannot go on, as
-                when no provider's key works.
+                when no provider's key works, or the input is not the one that the journal has.
+            ConfigurationError: `batch` is given, and no provider in the chain has a batch API.
         """
         from llmclient.calls.bulk import Bulk
 
         call = self._dispatcher.context("generate", _with_output(options, output))
         self._check_budget(call.options)
-        return Bulk(self._dispatcher, call, prompts, concurrency, progress)
+        job = None
+        if batch is not False or journal is not None or retry_failed is not False:
+            from llmclient.batches.job import journalled
+
+            job = journalled(self._dispatcher, call, batch, journal, retry_failed)
+        return Bulk(self._dispatcher, call, prompts, concurrency, progress, job)
+
+    @overload
+    async def submit_batch(
+        self, prompts: "Prompts", *, output: None = None, **options: Unpack[Options]
+    ) -> "BatchJob[None]": ...
+    @overload
+    async def submit_batch(
+        self, prompts: "Prompts", *, output: type[T], **options: Unpack[Options]
+    ) -> "BatchJob[T]": ...
+    @overload
+    async def submit_batch(
+        self, prompts: "Prompts", *, output: object, **options: Unpack[Options]
+    ) -> "BatchJob[Any]": ...
+    async def submit_batch(
+        self, prompts: "Prompts", *, output: object = None, **options: Unpack[Options]
+    ) -> "BatchJob[Any]":
+        """Send prompts to the first provider that has a batch API, and do not wait for the answers.
+
+        Returns:
+            The job. Store its `id`, for `open_batch`.
+
+        Raises:
+            InvalidRequestError: A prompt or an option is wrong. Nothing was sent.
+            ConfigurationError: No provider in the chain has a batch API, or a key is missing.
+            BudgetExceededError: The tenant's budget does not cover the most that the job can use.
+            ProviderError: The vendor did not take the job.
+        """
+        from llmclient.batches.submitted import submit
+
+        call = self._dispatcher.context("generate", _with_output(options, output))
+        return await submit(self._dispatcher, call, prompts)
+
+    @overload
+    def open_batch(self, id: str, *, output: None = None, **options: Unpack[Options]) -> "BatchJob[None]": ...
+    @overload
+    def open_batch(self, id: str, *, output: type[T], **options: Unpack[Options]) -> "BatchJob[T]": ...
+    @overload
+    def open_batch(self, id: str, *, output: object, **options: Unpack[Options]) -> "BatchJob[Any]": ...
+    def open_batch(self, id: str, *, output: object = None, **options: Unpack[Options]) -> "BatchJob[Any]":
+        """Return the job with this id. Nothing is sent, and it is not awaited.
+
+        Give the `tenant`, `providers`, `model`, `output`, `tools` and `stop` that `submit_batch` had.
+
+        Raises:
+            InvalidRequestError: An option is wrong, or the id is not one that `submit_batch` gave.
+        """
+        from llmclient.batches.submitted import BatchJob
+
+        return BatchJob(
+            self._dispatcher, self._dispatcher.context("generate", _with_output(options, output)), id
+        )
 
     async def embed(
         self,

@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     page_size: int = 4096
     checkpoint_pages: int = 1000  # The size of the write-ahead log at which a commit moves it into the file.
     is_verified: bool = True  # The whole file is read once, to find damage before anything relies on it.
+    is_exclusive: bool = False  # While one connection is open, every other gets `Busy`.
 
 
 class Busy(Exception):
@@ -118,6 +119,8 @@ class Database:
             raise self._refusal("is not a file")
         with contextlib.ExitStack() as on_failure:
             connection = on_failure.enter_context(contextlib.closing(self._connect(self._timeout)))
+            if self._layout.is_exclusive:
+                connection.execute("PRAGMA locking_mode = EXCLUSIVE")
             self._create_if_empty(connection)
             self._check(connection)
             connection.execute("PRAGMA journal_mode = WAL")
@@ -177,6 +180,21 @@ class Database:
 
     def _refusal(self, problem: str) -> ConfigurationError:
         return ConfigurationError(f"{self.path} {problem}")
+
+
+class TemporaryDatabase(Database):
+    """One with no name on the disk, so that nothing is left of it however the process ends."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(Path(f"the temporary {layout.name}"), layout)
+        with _listing:
+            _databases.discard(self)  # Closing it for a fork would lose it, and it has no locks to share.
+
+    def _open(self) -> sqlite3.Connection:
+        self._connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        for statement in self._layout.schema:
+            self._connection.execute(statement)
+        return self._connection
 
 
 def checked_path(path: object, owner: str) -> Path:

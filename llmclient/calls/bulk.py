@@ -1,17 +1,19 @@
 """Many prompts through one chain, in bounded memory. A prompt that finds no room waits for it."""
 
+import contextlib
 import functools
+import itertools
 import random
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sized
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
 import anyio
 import msgspec
 
 from llmclient import runtime
-from llmclient.calls.chat import Chat
 from llmclient.calls.dispatch import Dispatcher
+from llmclient.calls.prefix import BulkChat, SharedPrefix
 from llmclient.chain.call import CallContext
 from llmclient.chain.recovery import LONGEST_WAIT
 from llmclient.chain.run import Run
@@ -35,8 +37,17 @@ if TYPE_CHECKING:
 
 
 T_co = TypeVar("T_co", covariant=True)
-Prompts: TypeAlias = Iterable[Prompt] | AsyncIterable[Prompt]
 _LOCKED_OUT_LIMIT = 3  # A gateway may refuse a single prompt with a 403, so one result proves little.
+
+
+class BulkPrompt(msgspec.Struct, frozen=True):
+    """A prompt with an id of your own, which comes back on its result. The id is text or a whole number."""
+
+    id: str | int
+    prompt: Prompt
+
+
+Prompts: TypeAlias = Iterable[Prompt | BulkPrompt] | AsyncIterable[Prompt | BulkPrompt]
 
 
 class BulkResult(msgspec.Struct, Generic[T_co], frozen=True):
@@ -45,9 +56,11 @@ class BulkResult(msgspec.Struct, Generic[T_co], frozen=True):
     index: int
     response: Response[T_co] | None
     error: Exception | None  # An `LlmError`, unless the caller's own code raised.
+    id: str | int | None = None  # That of its `BulkPrompt`.
+    resumed: bool = False  # An earlier run got it, and it was read from the journal.
 
 
-class HandedOver(AsyncIterable[Prompt]):
+class HandedOver(AsyncIterable[Prompt | BulkPrompt]):
     """Prompts that another thread reads. The job takes all that were read, so that each has a result."""
 
     enough = False  # The job sets this to ask that thread to read no more, and to end the iterable.
@@ -56,7 +69,7 @@ class HandedOver(AsyncIterable[Prompt]):
 class Bulk(Generic[T_co]):
     """The results of `generate_many`, as they finish. Leaving `async with` cancels the calls in flight."""
 
-    _job: "_Job | None" = None
+    _job: "BulkJob | None" = None
     _closed = False
 
     def __init__(
@@ -66,13 +79,13 @@ class Bulk(Generic[T_co]):
         prompts: Prompts,
         concurrency: int,
         progress: bool,
+        job: "Callable[..., BulkJob] | None" = None,
     ) -> None:
         if not is_count(concurrency):
             raise InvalidRequestError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}")
-        if not isinstance(prompts, Iterable | AsyncIterable) or isinstance(prompts, str | bytes | Mapping):
-            raise InvalidRequestError(f"prompts must be an iterable of prompts, not {type(prompts).__name__}")
+        check_prompts(prompts)
         self._template, self._dispatcher = template, dispatcher
-        self._start = functools.partial(_Job, dispatcher, template, prompts, concurrency, progress)
+        self._start = functools.partial(job or BulkJob, dispatcher, template, prompts, concurrency, progress)
 
     async def __aenter__(self) -> Self:
         return self
@@ -112,7 +125,7 @@ class Bulk(Generic[T_co]):
             self._job.runtime.call_soon(self._job.cancel)
 
 
-class _Job:
+class BulkJob:
     """One task reads the prompts, and one answers each. They belong to no task group of the caller's."""
 
     _failure: BaseException | None = None  # Owed to the caller after the last result.
@@ -140,7 +153,7 @@ class _Job:
             from llmclient.calls.progress import Progress
 
             self._progress = Progress(len(prompts) if isinstance(prompts, Sized) else None)
-        self._prompts = prompts
+        self._prompts, self._answer_one = prompts, PatientAnswers()
         self._spawn(self._feed)
 
     async def next(self) -> BulkResult[Any]:
@@ -170,43 +183,34 @@ class _Job:
                 await self._change()
 
     async def _feed(self) -> None:
-        prompts, index = self._prompts, 0
         await self._slots.acquire()  # Always before reading, so that no prompt is taken and left waiting.
-        if isinstance(prompts, AsyncIterable):
-            async for prompt in prompts:
-                await self._begin(index, prompt)
-                if self._reading_stopped:
-                    return
-                index += 1
-        else:
-            for index, prompt in enumerate(prompts):
-                await self._begin(index, prompt)
+        async with numbered(self._prompts) as prompts:
+            async for index, item in prompts:
+                self._owed += 1
+                id, prompt = split_id(item)
+                try:
+                    messages = read_item(id, prompt)  # Now, since a generator may change its list.
+                except Exception as error:
+                    self._finish(BulkResult(index, None, error, id))
+                else:
+                    self._spawn(functools.partial(self._answer, index, id, messages))
+                await self._slots.acquire()
                 if self._reading_stopped:
                     return
         self._all_read = True
 
-    async def _begin(self, index: int, prompt: Prompt) -> None:
-        self._owed += 1
-        try:
-            messages = read_prompt(prompt)  # Now, since a generator may change its list for the next one.
-        except Exception as error:
-            self._finish(BulkResult(index, None, error))
-        else:
-            self._spawn(functools.partial(self._answer, index, messages))
-        await self._slots.acquire()
-
-    async def _answer(self, index: int, messages: list[ChatMessage]) -> None:
+    async def _answer(self, index: int, id: str | int | None, messages: list[ChatMessage]) -> None:
         try:
             response = await self._dispatcher.run(
-                "generate", self._template.another(), messages, _generate_patiently
+                "generate", self._template.another(), messages, self._answer_one
             )
         except Exception as error:
-            self._finish(BulkResult(index, None, error))
+            self._finish(BulkResult(index, None, error, id))
         else:
-            self._finish(BulkResult(index, response, None))
+            self._finish(BulkResult(index, response, None, id))
 
     def _finish(self, result: BulkResult[Any]) -> None:
-        self._locked_out = self._locked_out + 1 if result.error and _is_locked_out(result.error) else 0
+        self._locked_out = self._locked_out + 1 if result.error and is_locked_out(result.error) else 0
         if self._locked_out == _LOCKED_OUT_LIMIT and self._failure is None:
             self._failure = result.error
             self._stop_reading()
@@ -241,10 +245,15 @@ class _Job:
 
         def ended() -> None:
             del self._tasks[work]
+            if not self._tasks:
+                self._wind_up()
             self._notify()
 
         if not self._cancelled:
             self._tasks[work] = self.runtime.start_task(guarded, ended)
+
+    def _wind_up(self) -> None:
+        """The last task has ended."""
 
     async def _change(self) -> None:
         self._changed = self._changed or anyio.Event()
@@ -256,7 +265,38 @@ class _Job:
             self._changed = None
 
 
-def _is_locked_out(error: Exception) -> bool:
+def check_prompts(prompts: object) -> None:
+    if not isinstance(prompts, Iterable | AsyncIterable) or isinstance(prompts, str | bytes | Mapping):
+        raise InvalidRequestError(f"prompts must be an iterable of prompts, not {type(prompts).__name__}")
+
+
+def numbered(prompts: Prompts) -> contextlib.aclosing[AsyncGenerator[tuple[int, Prompt | BulkPrompt], None]]:
+    """Each item with its index, from either kind of iterable."""
+
+    async def read() -> AsyncGenerator[tuple[int, Prompt | BulkPrompt], None]:
+        if isinstance(prompts, AsyncIterable):
+            indexes = itertools.count()
+            async for item in prompts:
+                yield next(indexes), item
+        else:
+            for pair in enumerate(prompts):
+                yield pair
+
+    return contextlib.aclosing(read())
+
+
+def split_id(item: Prompt | BulkPrompt) -> tuple[str | int | None, Prompt]:
+    return (item.id, item.prompt) if isinstance(item, BulkPrompt) else (None, item)
+
+
+def read_item(id: object, prompt: Prompt) -> list[ChatMessage]:
+    """The prompt's messages. Raises `InvalidRequestError` if it or its id is not valid."""
+    if id is not None and (isinstance(id, bool) or not isinstance(id, str | int)):
+        raise InvalidRequestError(f"a prompt's id is text or a whole number, not {type(id).__name__}")
+    return read_prompt(prompt)
+
+
+def is_locked_out(error: Exception) -> bool:
     """Whether every provider refused the key or the account."""
     if not isinstance(error, LlmError):
         return False
@@ -269,20 +309,27 @@ def _is_locked_out(error: Exception) -> bool:
 _RESERVED_PAUSE = 0.2
 
 
-async def _generate_patiently(call: CallContext, messages: list[ChatMessage]) -> Response[Any]:
-    """Go through the chain as usual, and then queue for the providers that had no room."""
-    targets = call.chain.order()
-    while True:
-        try:
-            return await Run(Chat(call, messages), targets).complete()
-        except LlmError as error:
-            targets, wait = _still_to_ask(error, targets, queued=call.waits_for_room)
-            if not targets or runtime.current().now() + wait >= call.deadline:
-                raise
-            call.attempts = [attempt for attempt in call.attempts if attempt.outcome != "skipped"]
-            # It now keeps its place in a provider's queue for as long as it takes, so that no row starves.
-            call.waits_for_room = not isinstance(error, BudgetExceededError)
-        await runtime.sleep(wait)
+class PatientAnswers:
+    """Answers one job's prompts live: through the chain as usual, and then in the queues that had no room."""
+
+    def __init__(self) -> None:
+        self.prefix = SharedPrefix()
+
+    async def __call__(
+        self, call: CallContext, messages: list[ChatMessage], targets: list[Target] | None = None
+    ) -> Response[Any]:
+        targets, shared = targets or call.chain.order(), self.prefix.of(messages)
+        while True:
+            try:
+                return await Run(BulkChat(call, messages, shared), targets).complete()
+            except LlmError as error:
+                targets, wait = _still_to_ask(error, targets, queued=call.waits_for_room)
+                if not targets or runtime.current().now() + wait >= call.deadline:
+                    raise
+                call.attempts = [attempt for attempt in call.attempts if attempt.outcome != "skipped"]
+                # It now keeps its place in a provider's queue for as long as it takes, so no row starves.
+                call.waits_for_room = not isinstance(error, BudgetExceededError)
+            await runtime.sleep(wait)
 
 
 def _still_to_ask(error: LlmError, targets: list[Target], queued: bool) -> tuple[list[Target], float]:

@@ -30,6 +30,10 @@ _OPTIONS: dict[str, Mapping[str, Option]] = {
 }
 
 
+class Postponed(Exception):
+    """The call has gone into a vendor's batch. It has not ended, and is taken up again when that has."""
+
+
 def complete_chat(call: CallContext, messages: list[ChatMessage]) -> Awaitable[Response[Any]]:
     return Run(Chat(call, messages)).complete()
 
@@ -48,6 +52,11 @@ class Dispatcher:
         self._services, self._chains, self._defaults = services, chains, defaults
         self._cache = cache
         self._has_chosen_state = has_chosen_state
+
+    @property
+    def is_overridden(self) -> bool:
+        """Whether a test has put another chain in the place of the client's."""
+        return self._chains.is_overridden
 
     def context(self, operation: str, given: Mapping[str, Any], id: str = "") -> CallContext:
         """Check a call's keywords, and choose its chain."""
@@ -80,17 +89,22 @@ class Dispatcher:
 
     async def run(self, operation: str, call: CallContext, subject: Sequence[Any], perform: Perform[T]) -> T:
         """Return the result of a call that does not stream. `subject` is its messages or texts."""
-        hooked = self._hooked(operation, call, subject)
+        if (hooked := self.hooked(operation, call, subject)) is not None:
+            return await self.run_hooked(hooked, perform)
+        result: T = await self._perform(operation, call, subject, perform, None)
+        return result
+
+    async def run_hooked(self, hooked: HookedCall, perform: Perform[T]) -> T:
+        """As `run`, for what `hooked` gave."""
         result: T
-        if hooked is None:
-            result = await self._perform(operation, call, subject, perform, None)
-            return result
         try:
             if (result := await hooked.before()) is not None:
                 result = await hooked.after(result)
             else:
                 subject = hooked.subject()
-                result = await self._perform(operation, hooked.context, subject, perform, hooked)
+                result = await self._perform(hooked.call.operation, hooked.context, subject, perform, hooked)
+        except Postponed:
+            raise
         except BaseException as error:
             hooked.end(error)
             if isinstance(error, Exception):
@@ -101,7 +115,7 @@ class Dispatcher:
         return result
 
     def stream(self, call: CallContext, messages: list[ChatMessage]) -> Source:
-        hooked = self._hooked("generate", call, messages, stream=True)
+        hooked = self.hooked("generate", call, messages, stream=True)
         self.check_budget(call.options)
         if hooked is None and self.cache_for(call) is None:
             return ChatRun(Chat(call, messages, streaming=True))
@@ -111,7 +125,7 @@ class Dispatcher:
 
     def preview(self, call: CallContext, messages: list[ChatMessage], stream: bool) -> list[Preview]:
         notes: tuple[Note, ...] = ()
-        if (hooked := self._hooked("generate", call, messages, stream, preview=True)) is not None:
+        if (hooked := self.hooked("generate", call, messages, stream, preview=True)) is not None:
             answer, notes = hooked.before_preview()
             call, messages = hooked.context, hooked.subject()
             if answer is not None:
@@ -131,11 +145,13 @@ class Dispatcher:
         if call.tenant is not None and operation not in ("count_tokens", "list_models"):
             self.check_budget(call.options)
         if operation == "generate" and (cache := self.cache_for(call)) is not None:
+            if call.is_paid_for:
+                call.policy["response_cache"] = "refresh"
             return await cache.generate(call, list(subject), perform, hooked)
         result = await perform(call, subject)
         return result if hooked is None else await hooked.after(result)
 
-    def _hooked(
+    def hooked(
         self,
         operation: str,
         context: CallContext,
@@ -143,6 +159,7 @@ class Dispatcher:
         stream: bool = False,
         preview: bool = False,
     ) -> HookedCall | None:
+        """The call as the hooks will see it, or None if there are none."""
         if not self.hooks.all:
             return None
         messages, texts = ((), tuple(subject)) if operation in TAKE_TEXTS else (tuple(subject), ())

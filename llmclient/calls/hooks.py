@@ -13,7 +13,7 @@ from llmclient.callbacks import call_in_caller, notify_caller
 from llmclient.chain.call import CallContext
 from llmclient.core.messages import ChatMessage, Text, final_text, map_text
 from llmclient.core.output import Mismatch
-from llmclient.core.plain import EMPTY, FrozenDict
+from llmclient.core.plain import EMPTY, FrozenDict, PlainData
 from llmclient.core.prompt import read_prompt, to_messages
 from llmclient.core.response import Attempt, Embeddings, Note, Reranking, Response
 from llmclient.core.settings import nearest
@@ -28,6 +28,8 @@ _RESULTS: dict[str, type] = {
     "count_tokens": int,
     "list_models": list,
     "check": list,
+    "batch_status": PlainData,
+    "batch_cancel": PlainData,
 }
 TAKE_TEXTS = ("embed", "rerank")  # The other operations take messages.
 _OWN_FIELDS = ("tenant", "metadata")
@@ -37,8 +39,9 @@ _CLOSING_SECONDS = 5.0
 class Call(msgspec.Struct, frozen=True):
     """One call, as a hook sees it.
 
-    `operation` is `generate`, `embed`, `rerank`, `count_tokens`, `list_models` or `check`. `options` has the
-    keywords that the call itself gave, without the client's defaults. `messages` or `texts` may be empty.
+    `operation` is `generate`, `embed`, `rerank`, `count_tokens`, `list_models`, `check`, `batch_status` or
+    `batch_cancel`. `options` has the keywords that the call itself gave, without the client's defaults.
+    `messages` or `texts` may be empty.
     """
 
     id: str
@@ -139,7 +142,7 @@ def wrong_return(hook: Hook, method: str, value: object, wanted: str) -> Configu
 class HookedCall:
     """One call on its way through the hooks. `call` and `context` are as the `before` methods left them."""
 
-    _has_ended = False
+    _has_begun = _has_ended = False
     _endings: Sequence[Future[None]] = ()
 
     def __init__(
@@ -163,12 +166,18 @@ class HookedCall:
 
     async def before(self) -> Any:
         """Run each `before`. Return the result that one of them gave, or None if the call goes on."""
-        for hook in self.hooks.all:
+        for hook in () if self._has_begun else self.hooks.all:
             if hook.before is None or (value := await call_hook(hook.before, self.call)) is None:
                 continue
             if (result := self._take(hook, value)) is not None:
                 return result
         return None
+
+    def resume(self, call: Call) -> None:
+        """Go on with a call as the `before` methods left it earlier, and do not run them again."""
+        self._has_begun = True
+        self._given_messages = call.messages
+        self._adopt(call)
 
     def before_preview(self) -> tuple[Any, tuple[Note, ...]]:
         """As `before`, with no waiting. There is a note for each `async` method, which cannot be run."""
@@ -243,15 +252,19 @@ class HookedCall:
             raise ConfigurationError(
                 f"{hook.name}.before changed the number of texts: it may only reword them"
             )
+        self._adopt(value)
+        return None
+
+    def _adopt(self, value: Call) -> None:
         if (value.options, value.tenant, value.metadata) != (
             self.call.options,
             self.call.tenant,
             self.call.metadata,
         ):
-            self.context = self._new_context(value)
+            earlier, self.context = self.context, self._new_context(value)
+            self.context.is_paid_for = earlier.is_paid_for
             value = replace(value, tenant=self.context.tenant, metadata=self.context.metadata)
         self.call = replace(value, options=own_options(value.options))
-        return None
 
     def _checked(self, hook: Hook, method: str, value: Any, wanted: str) -> Any:
         # A guard that returns False means to refuse, and that must not pass for a count.

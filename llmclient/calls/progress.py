@@ -38,10 +38,11 @@ def open_bar(total: int | None, **options: Any) -> "tqdm[Any]":
 
 
 class Progress:
-    """The bar that `generate_many(progress=True)` shows."""
+    """The bar that `generate_many(progress=True)` shows. It counts the prompts that are done."""
 
     def __init__(self, total: int | None) -> None:
         self._failed = 0
+        self._queued: int | None = None  # Only a job that uses vendors' batches has this.
         self._spend = Spend()
         self._bar = open_bar(total, postfix=self._summary())
 
@@ -51,8 +52,15 @@ class Progress:
         self._bar.set_postfix_str(self._summary(), refresh=False)
         self._bar.update()
 
+    def show_queued(self, count: int, total: int | None) -> None:
+        """`count` prompts are in vendors' batches. `total` is given once the input has been read."""
+        self._queued = count
+        self._bar.total = total or self._bar.total
+        self._bar.set_postfix_str(self._summary())
+
     def close(self) -> None:
         self._bar.close()
 
     def _summary(self) -> str:
-        return f"{self._failed} failed, {self._spend}"
+        queued = "" if self._queued is None else f"{self._queued} queued, "
+        return f"{queued}{self._failed} failed, {self._spend}"

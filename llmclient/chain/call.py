@@ -65,6 +65,7 @@ class CallContext:
 
     given: Mapping[str, Any] = EMPTY  # The keywords as the caller wrote them, for hooks.
     output_is_wrapped = False  # The answer holds the typed output under a key.
+    is_paid_for = False  # A batch has brought its reply, so a stored answer must not take the place of that.
 
     def __init__(
         self,
@@ -91,9 +92,9 @@ class CallContext:
         if "session" in options:
             check_session(options["session"], self.tenant)
 
-    def another(self) -> "CallContext":
+    def another(self, id: str = "") -> "CallContext":
         """A new call with the same chain and options."""
-        call = CallContext(self.services, self.chain, self.options, self.policy)
+        call = CallContext(self.services, self.chain, self.options, self.policy, id)
         call.given, call.metadata = self.given, self.metadata
         return call
 
@@ -123,6 +124,10 @@ class CallContext:
             key = self._keys.get(target)
             self._access[target] = resolve_access(self.chain, target, self.tenant, self.options, key)
         return self._access[target]
+
+    def use(self, access: Access) -> None:
+        """Reach a provider in this way, in place of the one that `access` would work out."""
+        self._access[access.target] = access
 
     def out_of_time(self) -> ProviderError:
         seconds = self.policy["total_timeout"]

@@ -8,7 +8,16 @@ import msgspec
 from llmclient import errors
 from llmclient.chain.recovery import LONGEST_WAIT
 from llmclient.runtime import Expired, current
-from llmclient.state.interface import NANOS, AttemptResult, AttemptScope, Denial, Permit, Quote, State
+from llmclient.state.interface import (
+    NANOS,
+    AttemptResult,
+    AttemptScope,
+    Denial,
+    Permit,
+    Quote,
+    State,
+    TenantBudget,
+)
 from llmclient.state.waiting import Waiter
 
 _LIMIT_NAMES = {
@@ -153,7 +162,7 @@ def _error_for(request: PermitRequest, denial: Denial, timeout: float) -> Except
     if reason == "resting":
         return Deferred(errors.UnavailableError("passed over: it is resting after failures", code="resting"))
     if reason in _BUDGET_PROBLEMS:
-        return _budget_error(request, denial)
+        return budget_error(scope.tenant_budget, request.quote, denial)
     problem = _LIMIT_NAMES[reason]
     if denial.meter is not None and denial.meter.own:
         problem = problem.replace("its", "the tenant's", 1)
@@ -166,8 +175,10 @@ def _error_for(request: PermitRequest, denial: Denial, timeout: float) -> Except
     return Deferred(error) if reason == "spent" and not scope.meters and not request.last_resort else error
 
 
-def _budget_error(request: PermitRequest, denial: Denial) -> errors.BudgetExceededError:
-    tenant, budget, quote = request.scope.tenant, request.scope.tenant_budget, request.quote
+def budget_error(
+    budget: TenantBudget | None, quote: Quote | None, denial: Denial
+) -> errors.BudgetExceededError:
+    tenant = budget.tenant if budget else None
     message = f"the budget of tenant {tenant} {_BUDGET_PROBLEMS[denial.reason]}"
     wait = denial.wait if denial.reason == "budget" else None
     if denial.reason != "unchecked" and quote is not None and budget is not None:

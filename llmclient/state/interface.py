@@ -87,6 +87,10 @@ class Quote(msgspec.Struct, frozen=True):
     least: int
     most: int
 
+    @classmethod
+    def exactly(cls, amount: Charge) -> "Quote":
+        return cls(amount.tokens, amount.nanos, 0, 0, 0)
+
     def at(self, allowance: int) -> Charge:
         return Charge(self.tokens + allowance, self.nanos + allowance * self.nanos_per_token)
 
@@ -173,6 +177,18 @@ class State(Protocol):
 
     async def account(self, budget: TenantBudget) -> Account | None:
         """A copy of the account for the budget's present period, or None if the store is away."""
+
+    async def hold(self, budget: TenantBudget, name: str, amount: Charge) -> float | Denial:
+        """Reserve for work that outlives this process, such as a vendor's batch. Return the period's end.
+
+        It lasts until it is released or the period ends. A name that is already known changes nothing.
+        """
+
+    async def release(self, budget: TenantBudget, name: str, ends: float, charge: Charge) -> bool:
+        """Put a charge in the place of a hold, from any process. Return False if the store is away.
+
+        Only the first release of a name counts, and only while the period that `ends` then still runs.
+        """
 
     async def flush(self) -> None:
         """Wait until the attempts settled so far are stored, unless the store is away."""

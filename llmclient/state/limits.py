@@ -10,7 +10,7 @@ Redis runs these two checks itself, in redis/lua/limits.lua and redis/lua/budget
 from datetime import UTC, datetime, timedelta
 from typing import Literal, Protocol
 
-from llmclient.state.interface import Charge, Denial, Meter, Quote, TenantBudget
+from llmclient.state.interface import Account, Charge, Denial, Meter, Quote, TenantBudget
 
 WINDOW = 60.0  # Seconds over which requests and tokens are counted.
 MOST_TOKENS = 10**12  # A provider may report any number. This exceeds every real one.
@@ -61,6 +61,13 @@ def check_budget(
     if _longest_answer(tenant_budget, quote, spent.plus(reserved)) < allowance:
         return Denial("reserved", None)
     return allowance
+
+
+def check_hold(tenant_budget: TenantBudget, amount: Charge, account: Account, now: float) -> Denial | None:
+    """Why a fixed amount does not fit in the budget, or None if it does."""
+    quote, seconds_left = Quote.exactly(amount), account.ends - now
+    allowed = check_budget(tenant_budget, quote, account.spent, account.reserved, seconds_left)
+    return allowed if isinstance(allowed, Denial) else None
 
 
 def period_end(per: Literal["day", "month"], now: float) -> float:

@@ -29,7 +29,7 @@ from llmclient.state.interface import (
     Quote,
     TenantBudget,
 )
-from llmclient.state.limits import WINDOW, check_budget, check_limits, period_end
+from llmclient.state.limits import WINDOW, check_budget, check_hold, check_limits, period_end
 from llmclient.state.waiting import WaitQueues
 
 
@@ -168,6 +168,7 @@ class MemoryState:
         self._circuits = CircuitTable()
         self._meters = MeterTable()
         self._accounts: dict[tuple[str, str], Account] = {}
+        self._holds: dict[tuple[float, str, str], Charge | None] = {}  # None once it has been released.
         self._sweep_at = -math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -223,6 +224,24 @@ class MemoryState:
         with self._lock:
             return msgspec.structs.replace(self._account(budget, self._calendar()))
 
+    async def hold(self, budget: TenantBudget, name: str, amount: Charge) -> float | Denial:
+        with self._lock:
+            account = self._account(budget, unix_time := self._calendar())
+            if (key := (account.ends, budget.tenant, name)) not in self._holds:
+                if denial := check_hold(budget, amount, account, unix_time):
+                    return denial
+                account.reserve(amount)
+                self._holds[key] = amount
+            return account.ends
+
+    async def release(self, budget: TenantBudget, name: str, ends: float, charge: Charge) -> bool:
+        with self._lock:
+            account, key = self._account(budget, self._calendar()), (ends, budget.tenant, name)
+            if account.ends == ends and (held := self._holds.get(key, Charge())) is not None:
+                account.settle(held, charge)
+                self._holds[key] = None
+        return True
+
     async def flush(self) -> None:
         """An attempt is stored as it is settled."""
 
@@ -241,3 +260,4 @@ class MemoryState:
         self._meters.sweep(now)
         unix_time = self._calendar()
         self._accounts = {key: each for key, each in self._accounts.items() if each.ends > unix_time}
+        self._holds = {key: held for key, held in self._holds.items() if key[0] > unix_time}

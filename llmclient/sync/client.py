@@ -6,8 +6,9 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, Unpack, overload
 
+from llmclient.calls.bulk import BulkPrompt
 from llmclient.calls.diagnostics import Health, OperationName
 from llmclient.calls.lookup import EmbedOptions, ListOptions, RerankOptions
 from llmclient.calls.options import Options
@@ -18,10 +19,14 @@ from llmclient.core.prompt import Prompt
 from llmclient.core.response import Check, Embeddings, ModelInfo, Preview, Reranking, Response
 from llmclient.core.slips import REQUIRED
 from llmclient.state.memory import MemoryState
+from llmclient.sync.batches import READ_TOGETHER, SyncBatchJob, from_caller
 from llmclient.sync.iterators import SyncBulk, SyncStream
 from llmclient.sync.portal import Portal
 from llmclient.targets.pool import Providers
 from llmclient.tenants.tenant import Tenant
+
+if TYPE_CHECKING:
+    from llmclient.batches import Batch
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -108,48 +113,106 @@ class SyncLlmClient:
     @overload
     def generate_many(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Prompt | BulkPrompt],
         *,
         concurrency: int = 8,
         progress: bool = False,
+        batch: "bool | Batch" = False,
+        journal: str | os.PathLike[str] | None = None,
+        retry_failed: bool = False,
         output: None = None,
         **options: Unpack[Options],
     ) -> SyncBulk[None]: ...
     @overload
     def generate_many(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Prompt | BulkPrompt],
         *,
         concurrency: int = 8,
         progress: bool = False,
+        batch: "bool | Batch" = False,
+        journal: str | os.PathLike[str] | None = None,
+        retry_failed: bool = False,
         output: type[T],
         **options: Unpack[Options],
     ) -> SyncBulk[T]: ...
     @overload
     def generate_many(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Prompt | BulkPrompt],
         *,
         concurrency: int = 8,
         progress: bool = False,
+        batch: "bool | Batch" = False,
+        journal: str | os.PathLike[str] | None = None,
+        retry_failed: bool = False,
         output: object,
         **options: Unpack[Options],
     ) -> SyncBulk[Any]: ...
     def generate_many(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Prompt | BulkPrompt],
         *,
         concurrency: int = 8,
         progress: bool = False,
+        batch: "bool | Batch" = False,
+        journal: str | os.PathLike[str] | None = None,
+        retry_failed: bool = False,
         output: object = None,
         **options: Unpack[Options],
     ) -> SyncBulk[Any]:
         """Answer many prompts, giving each result as it finishes."""
         client, portal = self._open()
         start = functools.partial(
-            client.generate_many, concurrency=concurrency, progress=progress, output=output, **options
+            client.generate_many,
+            concurrency=concurrency,
+            progress=progress,
+            batch=batch,
+            journal=journal,
+            retry_failed=retry_failed,
+            output=output,
+            **options,
         )
+        if batch or journal is not None:  # Such a job reads on while earlier prompts have no result yet.
+            return SyncBulk(
+                start, from_caller(prompts, READ_TOGETHER if batch else 1), concurrency, portal, self
+            )
         return SyncBulk(start, prompts, concurrency, portal, self)
+
+    @overload
+    def submit_batch(
+        self, prompts: Iterable[Prompt | BulkPrompt], *, output: None = None, **options: Unpack[Options]
+    ) -> "SyncBatchJob[None]": ...
+    @overload
+    def submit_batch(
+        self, prompts: Iterable[Prompt | BulkPrompt], *, output: type[T], **options: Unpack[Options]
+    ) -> "SyncBatchJob[T]": ...
+    @overload
+    def submit_batch(
+        self, prompts: Iterable[Prompt | BulkPrompt], *, output: object, **options: Unpack[Options]
+    ) -> "SyncBatchJob[Any]": ...
+    def submit_batch(
+        self, prompts: Iterable[Prompt | BulkPrompt], *, output: object = None, **options: Unpack[Options]
+    ) -> "SyncBatchJob[Any]":
+        """Send prompts to the first provider that has a batch API, and return the job without waiting."""
+        read = from_caller(prompts, READ_TOGETHER)
+        return SyncBatchJob(
+            self._run(lambda client: client.submit_batch(read, output=output, **options)), self
+        )
+
+    @overload
+    def open_batch(
+        self, id: str, *, output: None = None, **options: Unpack[Options]
+    ) -> "SyncBatchJob[None]": ...
+    @overload
+    def open_batch(self, id: str, *, output: type[T], **options: Unpack[Options]) -> "SyncBatchJob[T]": ...
+    @overload
+    def open_batch(self, id: str, *, output: object, **options: Unpack[Options]) -> "SyncBatchJob[Any]": ...
+    def open_batch(
+        self, id: str, *, output: object = None, **options: Unpack[Options]
+    ) -> "SyncBatchJob[Any]":
+        """The job with this id. Nothing is sent."""
+        return SyncBatchJob(self._local().client.open_batch(id, output=output, **options), self)
 
     def embed(
         self,

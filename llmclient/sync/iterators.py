@@ -5,9 +5,9 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
-from llmclient.calls.bulk import Bulk, BulkResult, HandedOver, Prompts
+from llmclient.calls.bulk import Bulk, BulkPrompt, BulkResult, HandedOver, Prompts
 from llmclient.calls.streaming import Source
 from llmclient.chain.run import second_reader
 from llmclient.core.events import DoneEvent, Event, TextEvent
@@ -179,7 +179,7 @@ class SyncBulk(Generic[T_co]):
     def __init__(
         self,
         start: Callable[[Prompts], Bulk[T_co]],
-        prompts: Iterable[Prompt],
+        prompts: Prompts,
         concurrency: int,
         portal: Portal,
         client: object,
@@ -190,7 +190,7 @@ class SyncBulk(Generic[T_co]):
         self._room = concurrency
         self._inbox = _Inbox()
         lazy = isinstance(prompts, Iterable) and not isinstance(prompts, Sequence | dict)
-        self._unread: Iterator[Prompt] | None = iter(prompts) if lazy else None
+        self._unread: Iterator[Any] | None = iter(cast(Iterable[Any], prompts)) if lazy else None
         self._bulk = start(self._inbox if lazy else prompts)
 
     def __enter__(self) -> Self:
@@ -241,9 +241,15 @@ class SyncBulk(Generic[T_co]):
                 item = error
             if item is _END or isinstance(item, Exception):
                 self._unread = None
-            # A copy, since a generator may change its list for the next prompt.
-            item = list(item) if isinstance(item, list) else item
+            item = snapshot(item)
             self._portal.call_soon(functools.partial(self._inbox.queue.put_nowait, item))
+
+
+def snapshot(item: Any) -> Any:
+    """A copy, since a generator may change its list for the next prompt."""
+    if isinstance(item, BulkPrompt):
+        return BulkPrompt(item.id, snapshot(item.prompt))
+    return list(item) if isinstance(item, list) else item
 
 
 class _Inbox(HandedOver):

@@ -45,6 +45,10 @@ def bounded(quote: Quote) -> Quote:
     return replace(quote, least=bounded_tokens(quote.least), most=bounded_tokens(quote.most))
 
 
+def bounded_charge(charge: Charge) -> Charge:
+    return Charge(bounded_tokens(charge.tokens), max(0, min(charge.nanos, _MOST_NANOS)))
+
+
 @functools.lru_cache(maxsize=4)
 def calendar(day: int) -> bytes:
     """The boundaries of the days and months around a day, which is counted from 1970.
@@ -135,6 +139,14 @@ class Names:
         return lease
 
 
+class Hold(msgspec.Struct, omit_defaults=True):
+    """A reservation that no worker owns. With a `charge` it is released, and otherwise it is taken."""
+
+    name: str
+    charge: Charge | None = None
+    ends: int | None = None
+
+
 class Acquire(msgspec.Struct, omit_defaults=True):
     """A request to begin an attempt."""
 
@@ -143,6 +155,7 @@ class Acquire(msgspec.Struct, omit_defaults=True):
     last_resort: bool = False
     waiting: bool = False  # The call stands in a line, so its worker is given a place in the queue.
     read_only: bool = False  # Nothing begins, and the decision has the totals of the lease's account.
+    hold: Hold | None = None  # Nothing begins, and this is done to the lease's account.
 
 
 class Settle(msgspec.Struct, tag="settle", omit_defaults=True):
@@ -158,7 +171,7 @@ class Settle(msgspec.Struct, tag="settle", omit_defaults=True):
 
     @classmethod
     def of(cls, lease: Lease, at: float, scope: AttemptScope, result: AttemptResult) -> "Settle":
-        charge = Charge(bounded_tokens(result.charge.tokens), max(0, min(result.charge.nanos, _MOST_NANOS)))
+        charge = bounded_charge(result.charge)
         settle = cls(lease, millis(at), charge, ())
         if result.tokens is not None:
             settle.tokens = bounded_tokens(result.tokens)

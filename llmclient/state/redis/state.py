@@ -23,7 +23,7 @@ from llmclient.state.interface import (
     check_seconds,
 )
 from llmclient.state.redis.connection import Address, Link
-from llmclient.state.redis.protocol import Acquire, Names, bounded
+from llmclient.state.redis.protocol import Acquire, Decision, Hold, Names, bounded, bounded_charge
 from llmclient.state.redis.worker import Worker
 from llmclient.state.waiting import WaitQueues
 from llmclient.transport.per_loop import PerLoop
@@ -91,17 +91,24 @@ class RedisState:
         return self._worker.standing(scope)
 
     async def account(self, budget: TenantBudget) -> Account | None:
-        running = runtime.current()
-        link = self._links.peek(running) or await self._open(running)
-        worker, scope = self._worker, AttemptScope("", "", "", None, (), "", budget.tenant, budget)
-        # It travels as a request does, so it sees this worker's settlements and any restored spending.
-        request = Acquire(worker.names.lease(worker.new_id(), worker.clock(), scope, 0), read_only=True)
-        if worker.is_known_away or (decision := await link.acquire(request)) is None:
-            link.keep_trying()
+        if (decision := await self._ask_account(budget)) is None:
             return None
         assert decision.ends is not None
         totals = [int(total) for total in decision.totals]
         return Account(decision.ends / 1000, Charge(*totals[:2]), Charge(*totals[2:]))
+
+    async def hold(self, budget: TenantBudget, name: str, amount: Charge) -> float | Denial:
+        decision = await self._ask_account(budget, Hold(name), Quote.exactly(bounded_charge(amount)))
+        if decision is None:
+            return UNCHECKED
+        if decision.reason is not None:
+            return Denial(decision.reason, decision.wait and decision.wait / 1000)
+        assert decision.ends is not None
+        return decision.ends / 1000
+
+    async def release(self, budget: TenantBudget, name: str, ends: float, charge: Charge) -> bool:
+        hold = Hold(name, bounded_charge(charge), round(ends * 1000))
+        return await self._ask_account(budget, hold) is not None
 
     async def flush(self) -> None:
         if not self._worker.away and (link := self._links.peek(runtime.current())) is not None:
@@ -112,6 +119,20 @@ class RedisState:
         running = runtime.current()
         if running.is_asyncio and (self._worker.owes or self._links.peek(running)):
             await (self._links.peek(running) or await self._open(running)).disconnect()
+
+    async def _ask_account(
+        self, budget: TenantBudget, hold: Hold | None = None, quote: Quote | None = None
+    ) -> Decision | None:
+        running = runtime.current()
+        link = self._links.peek(running) or await self._open(running)
+        worker, scope = self._worker, AttemptScope("", "", "", None, (), "", budget.tenant, budget)
+        # It travels as a request does, so it sees this worker's settlements and any restored spending.
+        lease = worker.names.lease(worker.new_id(), worker.clock(), scope, 0)
+        request = Acquire(lease, quote, read_only=hold is None, hold=hold)
+        if worker.is_known_away or (decision := await link.acquire(request)) is None:
+            link.keep_trying()
+            return None
+        return decision
 
     def _begin(self) -> None:
         address, timeout = self._address, self._timeout

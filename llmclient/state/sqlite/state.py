@@ -25,6 +25,7 @@ from llmclient.state.interface import (
     Account,
     AttemptResult,
     AttemptScope,
+    Charge,
     Denial,
     HealthStatus,
     Permit,
@@ -142,6 +143,19 @@ class SqliteState:
         return await self._when_free(
             lambda: self._write(lambda tables, now: tables.account(account_key(budget, now)))
         )
+
+    async def hold(self, budget: TenantBudget, name: str, amount: Charge) -> float | Denial:
+        verdict = await self._when_free(
+            lambda: self._write(lambda tables, now: tables.hold(budget, name, amount, now))
+        )
+        return UNCHECKED if verdict is None else verdict
+
+    async def release(self, budget: TenantBudget, name: str, ends: float, charge: Charge) -> bool:
+        def store() -> bool:
+            self._write(lambda tables, now: tables.release(budget, name, ends, charge, now))
+            return True
+
+        return bool(await self._when_free(store))
 
     async def flush(self) -> None:
         if self._owed:

@@ -23,7 +23,7 @@ from llmclient.state.interface import (
     Quote,
     TenantBudget,
 )
-from llmclient.state.limits import WINDOW, bounded_tokens, check_budget, check_limits, period_end
+from llmclient.state.limits import WINDOW, bounded_tokens, check_budget, check_hold, check_limits, period_end
 from llmclient.state.memory import CircuitTable
 
 _SCHEMA = tuple(
@@ -52,6 +52,8 @@ LAYOUT = Layout(
 )
 _TURN_LASTS = 3.0  # Seconds for which a worker that has stopped asking keeps its place.
 _ACCOUNT_KEPT = 86_400  # Seconds after its period, in case the clock is set back.
+# A hold is a lease of no worker's, which expires with its period. A released one stays, holding nothing.
+_HELD, _RELEASED = "held", "released"
 
 AccountKey = tuple[float, str, str]  # The end of the period, its kind, and the tenant.
 
@@ -101,6 +103,10 @@ _decode_circuit = msgspec.msgpack.Decoder(Circuit).decode
 
 def account_key(budget: TenantBudget, now: float) -> AccountKey:
     return period_end(budget.per, now), budget.per, budget.tenant
+
+
+def _hold_id(key: AccountKey, name: str) -> str:
+    return _encode((*key, name)).decode()
 
 
 def queue_for(scope: AttemptScope, meter: Meter | None) -> str:
@@ -178,6 +184,24 @@ class Tables:
         self._save_circuits(circuits, now)
         return transition
 
+    def hold(self, budget: TenantBudget, name: str, amount: Charge, now: float) -> float | Denial:
+        account = self.account(key := account_key(budget, now))
+        if self._find_hold(key, name) is None:
+            if denial := check_hold(budget, amount, account, now):
+                return denial
+            account.reserve(amount)
+            self._save_account(key, account)
+            self._save_hold(Lease(_HELD, _hold_id(key, name), now, account=key, reserved=amount), key)
+        return account.ends
+
+    def release(self, budget: TenantBudget, name: str, ends: float, charge: Charge, now: float) -> None:
+        key = account_key(budget, now)
+        lease = self._find_hold(key, name) or Lease(_HELD, _hold_id(key, name), now, account=key)
+        if key[0] == ends and lease.worker == _HELD:
+            self._release(lease)
+            self._charge(lease, charge)
+            self._save_hold(Lease(_RELEASED, lease.attempt, now), key)
+
     def pause(self, scope: AttemptScope, seconds: float, now: float) -> None:
         circuits = self.circuits(scope, now)
         circuits.pause(scope, now + seconds)
@@ -211,6 +235,16 @@ class Tables:
         self._run("DELETE FROM circuits WHERE last_active < ?", (now - breaker.FORGET_AFTER,))
         self._run("DELETE FROM accounts WHERE ends < ?", (now - _ACCOUNT_KEPT,))
         self._run("DELETE FROM turns WHERE expires <= ?", (now,))
+
+    def _find_hold(self, key: AccountKey, name: str) -> Lease | None:
+        query = "SELECT record FROM leases WHERE worker IN (?, ?) AND attempt = ?"
+        row = self._run(query, (_HELD, _RELEASED, _hold_id(key, name))).fetchone()
+        return None if row is None else _decode_lease(row[0])
+
+    def _save_hold(self, lease: Lease, key: AccountKey) -> None:
+        self._run(
+            "INSERT INTO leases VALUES (?, ?, ?, ?)", (lease.worker, lease.attempt, key[0], _encode(lease))
+        )
 
     def _circuits(self, one: str, other: str, now: float) -> CircuitTable:
         query = "SELECT key, record FROM circuits WHERE (key = ? OR key = ?) AND last_active >= ?"

@@ -68,6 +68,28 @@ local function read(lease)
   }
 end
 
+-- A hold is a reservation whose lease lasts as long as the period. A released one leaves a mark, so that a
+-- second release, from any worker, changes nothing.
+local function hold(acquire)
+  local tenant_budget, wanted, quote = acquire.lease.tenant_budget, acquire.hold, acquire.quote
+  local account, name = account_of(tenant_budget), 'hold:' .. wanted.name
+  local known = call('HGET', account.key, name)
+  if not wanted.charge and not known then
+    local denial = budget_denial(tenant_budget, quote, false)
+    if denial then
+      return denial
+    end
+    reserve(account, name, quote.tokens, quote.nanos)
+    call('ZADD', account.leases, digits(account.ends), name)
+  elseif wanted.ends == account.ends and known ~= 'released' then
+    unreserve(account, name)
+    add(account, 'spent', wanted.charge[1], wanted.charge[2])
+    call('HSET', account.key, name, 'released')
+    wake(account.key .. ':queue')
+  end
+  return { ends = account.ends }
+end
+
 local apply = {}
 
 -- An attempt is charged to the period in which it began, whether or not its reservation has survived.
@@ -153,7 +175,8 @@ end
 -- The worker has given up on a batch of an earlier epoch, so nothing may be reserved for it.
 local decisions = {}
 for _, acquire in ipairs(batch.epoch == epoch and batch.acquires or {}) do
-  decisions[acquire.lease.id] = acquire.read_only and read(acquire.lease) or take(acquire)
+  decisions[acquire.lease.id] = acquire.read_only and read(acquire.lease) or acquire.hold and hold(acquire)
+    or take(acquire)
 end
 
 save_records()

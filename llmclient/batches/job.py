@@ -1,0 +1,298 @@
+"""A bulk job with a journal, with vendors' batches, or with both. Without a journal it keeps a temporary one.
+
+One task reads the input and checks it against the journal. Another takes up the prompts that parts hand back.
+Each step of a prompt has a task and a slot, and each part has a task.
+"""
+
+import functools
+import hashlib
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from llmclient import codec, runtime
+from llmclient.batches import results
+from llmclient.batches.items import read_own_id, write_own_id
+from llmclient.batches.journal import ANSWERED, FAILED, READY, STEP, Header, Journal, Part, Progress, Row
+from llmclient.batches.members import batch_order, members_of
+from llmclient.batches.routing import Router
+from llmclient.batches.scheduler import Scheduler
+from llmclient.batches.terms import ASKING, Batch, changed, option_digests, read_batch, tenant_id
+from llmclient.calls.bulk import BulkJob, BulkResult, Prompts, numbered, read_item, split_id
+from llmclient.calls.dispatch import Dispatcher, Postponed
+from llmclient.chain.call import CallContext
+from llmclient.core.messages import ChatMessage
+from llmclient.database import checked_path
+from llmclient.errors import ConfigurationError, InvalidRequestError, LlmError
+
+_LINGER = 60.0  # Seconds for which a part waits for a slow input to fill it further.
+_ADVICE = "put it back as it was, or name another journal"
+
+
+def journalled(
+    dispatcher: Dispatcher, call: CallContext, batch: object, journal: object, retry_failed: object
+) -> Callable[..., BulkJob]:
+    """Check the arguments of `generate_many`, and return what starts such a job."""
+    terms = None if dispatcher.is_overridden else read_batch(batch)  # A test's fake answers live.
+    if terms is not None and not any(hook.before for hook in dispatcher.hooks.all):
+        batch_order(call.chain)
+    if not isinstance(retry_failed, bool) or (retry_failed and journal is None):
+        raise InvalidRequestError("retry_failed must be True or False, and is for a job with a journal")
+    path = None if journal is None else checked_path(journal, "journal")
+    return functools.partial(JournalledJob, batch=terms, path=path, retry_failed=retry_failed)
+
+
+class JournalledJob(BulkJob):
+    _scheduler: Scheduler
+    _router: Router
+    _is_open = _reading_ended = False
+    _read = 0  # How many prompts have been read and found unchanged.
+    _woken: anyio.Event | None = None
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        template: CallContext,
+        prompts: Prompts,
+        concurrency: int,
+        progress: bool,
+        *,
+        batch: Batch | None,
+        path: Path | None,
+        retry_failed: bool,
+    ) -> None:
+        self._batch, self._journal, self._retry_failed = batch, Journal(path), retry_failed
+        self._busy: set[int] = set()  # The prompts that have a task.
+        super().__init__(dispatcher, template, prompts, concurrency, progress)
+
+    # Opening
+
+    async def _feed(self) -> None:
+        await self._or_stop(self._open)
+        self._spawn(functools.partial(self._or_stop, self._take_back))
+        try:
+            async with numbered(self._prompts) as prompts:
+                async for position, item in prompts:
+                    self._owed += 1
+                    await self._or_stop(functools.partial(self._meet, position, *split_id(item)))
+                    self._read = position + 1
+                    if position % 100 == 99:
+                        await anyio.lowlevel.checkpoint()
+                    if self._reading_stopped or self._cancelled:
+                        return
+            await self._or_stop(self._check_length)
+            self._all_read = True
+        finally:
+            self._reading_ended = True
+            self._wake()
+
+    async def _open(self) -> None:
+        journal, call, batch = self._journal, self._template, self._batch or Batch()
+        stored = await anyio.to_thread.run_sync(journal.header)  # The whole file is checked for damage.
+        asked = option_digests(call, ASKING) | {"tenant": codec.digest(tenant_id(call))}
+        chain, limit = list(members_of(call.chain)), call.policy.get("max_tokens")
+        header = self._header = Header(os.urandom(16).hex(), asked, chain, limit, time.time())
+        if stored is not None:
+            header.name, header.began = stored.name, stored.began or header.began
+            problem = changed(stored.asked, asked) or ("" if {*stored.chain} <= {*chain} else "the chain")
+            if problem and journal.first_paid_for(0) is not None:
+                raise InvalidRequestError(f"{problem} has changed since {journal.path} was begun: {_ADVICE}")
+            if self._retry_failed or problem or (stored.chain, stored.max_tokens) != (chain, limit):
+                journal.forget_failures()
+        journal.save_header(header)
+        deadline = (header.began or 0) + (batch.deadline or math.inf)
+        self._scheduler = Scheduler(journal, batch.poll, deadline, self._start_part, self._wake)
+        self._router = Router(self._dispatcher, call, header.name, self._scheduler, self._batch is not None)
+        self._is_open = True
+        for part in journal.parts():
+            await self._resume(part)
+
+    async def _resume(self, part: Part) -> None:
+        """Its key and its budget are those of its prompts' call, which the hooks have a say in."""
+        call, refusal = self._template, None
+        for row in self._journal.all_at(part.number):
+            try:
+                call, refusal = await self._router.context_of(row), None
+                break
+            except Exception as error:
+                refusal = error
+        if refusal is not None:
+            raise refusal
+        if (member := members_of(call.chain).get(part.member)) is not None and member.api is not None:
+            self._scheduler.resume(part, call, member)
+        elif self._journal.rows_at(part.number, most=1):
+            raise ConfigurationError(
+                f"{self._journal.path} has a batch at a provider that is not in the chain"
+            )
+        else:
+            self._journal.forget_part(part)
+
+    # Reading the input
+
+    async def _meet(self, position: int, id: Any, prompt: Any) -> None:
+        row = self._journal.row(position) if self._journal.is_kept else None
+        try:
+            messages = read_item(id, prompt)
+            given = results.write_messages(messages)
+        except Exception as error:
+            self._check_unchanged(row, "")
+            if row is not None:
+                self._journal.forget(position)
+            await self._slots.acquire()
+            return self._finish(BulkResult(position, None, error, id))
+        digest = hashlib.sha256(write_own_id(id).encode() + given).hexdigest()[:32]
+        self._check_unchanged(row, digest)
+        if row is None or row.digest != digest or (row.place == FAILED and not (row.result or row.reply)):
+            row = Row(position, digest, Progress("", given))
+        elif row.place >= READY:
+            return self._wake()
+        await self._slots.acquire()
+        row.progress.id = write_own_id(id)
+        if row.result is None:
+            self._start(row, messages)
+        else:
+            self._finish(self._stored_result(row, row.result, id))
+
+    def _check_unchanged(self, row: Row | None, digest: str) -> None:
+        """A prompt that failed, or was never sent, may be mended."""
+        if (
+            row is not None
+            and row.digest != digest
+            and row.place != FAILED
+            and (row.place != READY or row.reply)
+        ):
+            raise InvalidRequestError(
+                f"the prompt at index {row.position}, or its id, has changed since {self._journal.path} "
+                f"recorded it: {_ADVICE}"
+            )
+
+    async def _check_length(self) -> None:
+        if (position := self._journal.first_paid_for(self._read)) is not None:
+            raise InvalidRequestError(
+                f"the input has {self._read} prompts, but {self._journal.path} has one at index {position}: {_ADVICE}"
+            )
+
+    def _stored_result(self, row: Row, stored: bytes, id: Any) -> BulkResult[Any]:
+        try:
+            if row.place == FAILED:
+                raise results.final_error(results.read_attempts(stored))
+            return BulkResult(row.position, results.read_answer(stored, self._template), None, id, True)
+        except LlmError as error:
+            return BulkResult(row.position, None, error, id, True)
+
+    # Prompts' steps
+
+    async def _take_back(self) -> None:
+        scheduler = self._scheduler
+        while True:
+            woken = self._woken = anyio.Event()
+            ready = self._journal.rows_at(READY, before=self._read, most=STEP // 5 + len(self._busy))
+            if ready := [row for row in ready if row.position not in self._busy]:
+                for row in ready:
+                    await self._slots.acquire()
+                    self._start(row, results.read_messages(row.progress.messages))
+                continue
+            if scheduler.is_late or (self._reading_ended and not self._busy):
+                scheduler.seal_all()
+            if self._progress is not None and self._batch is not None:
+                self._progress.show_queued(scheduler.queued, self._read if self._all_read else None)
+            if self._reading_ended and not self._busy and (scheduler.is_idle or self._is_left_for_later()):
+                break
+            read, left = self._read, scheduler.deadline - time.time()
+            with anyio.move_on_after(min(_LINGER, left) if left > 0 else _LINGER) as pause:
+                await woken.wait()
+            if pause.cancelled_caught and read == self._read:
+                scheduler.seal_all()
+        if not scheduler.is_idle:
+            self.cancel()
+        elif self._all_read:
+            self._header.began = None  # A later run, for new or failed prompts, has a deadline of its own.
+            self._journal.save_header(self._header)
+
+    def _is_left_for_later(self) -> bool:
+        """The job ends with an error in any case, and the journal keeps what the vendors are doing."""
+        return not self._all_read and self._journal.is_kept
+
+    def _start(self, row: Row, messages: list[ChatMessage]) -> None:
+        self._busy.add(row.position)
+        self._spawn(functools.partial(self._or_stop, functools.partial(self._advance, row, messages)))
+
+    async def _advance(self, row: Row, messages: list[ChatMessage]) -> None:
+        journal, id, was_stored = self._journal, read_own_id(row.progress.id), row.progress.route is not None
+        try:
+            response, call = await self._router.advance(row, messages)
+        except Postponed:
+            self._slots.release()
+        except Exception as error:
+            if journal.is_kept:
+                # A reply that the caller's own code failed on is kept, so that it is not paid for again.
+                row.place, row.result = FAILED, None
+                if row.reply is None and results.is_lasting(error):
+                    row.result = results.write_attempts(getattr(error, "attempts", ()))
+                journal.save(row)
+            elif was_stored:
+                journal.forget(row.position)
+            self._finish(BulkResult(row.position, None, error, id))
+        else:
+            if journal.is_kept:
+                stored = results.write_answer(response, call)
+                journal.save(Row(row.position, row.digest, Progress("", b""), ANSWERED, None, stored))
+            elif was_stored:
+                journal.forget(row.position)
+            self._finish(BulkResult(row.position, response, None, id))
+        self._busy.discard(row.position)
+        if self._reading_ended and not self._busy:
+            self._wake()
+
+    # Tasks
+
+    def _wake(self) -> None:
+        if self._woken is not None:
+            self._woken.set()
+
+    async def _or_stop(self, work: runtime.Work) -> None:
+        """An error that is no one prompt's ends the whole job at once."""
+        try:
+            await work()
+        except Exception as error:
+            self._failure = self._failure or error
+            self.cancel()
+            raise
+
+    def _start_part(self, work: runtime.Work) -> None:
+        async def scoped() -> None:
+            with scope:
+                await self._or_stop(work)
+
+        scope = anyio.CancelScope()
+        self._spawn(scoped)
+        if scoped in self._tasks:
+            self._tasks[scoped] = scope.cancel  # Unlike a task's own cancellation, this respects a shield.
+
+    def _wind_up(self) -> None:
+        async def leave() -> None:
+            try:
+                if any(hook.ended for hook in self._dispatcher.hooks.all):
+                    for place in (READY, *[part.number for part in self._journal.parts()]):
+                        for row in self._journal.all_at(place):
+                            if row.position not in self._busy:
+                                self._router.end_unanswered(row)
+            finally:
+                await self._scheduler.abandon()
+
+        def close() -> None:
+            self._journal.close()
+            self._tasks.pop(leave, None)
+            self._notify()
+
+        if self._is_open and self._cancelled and not self._journal.is_kept:
+            self._tasks[leave] = bool  # Nothing cancels it.
+            self.runtime.start_task(leave, close)
+        else:
+            self._journal.close()
