@@ -124,9 +124,9 @@ from .sse import to_sse as to_sse
 from .state.memory import MemoryState as MemoryState
 from .state.redis import RedisState as RedisState
 from .stream import Stream as Stream
-from .sync.batches import SyncBatchJob as SyncBatchJob
 from .sync import SyncLlmClient as SyncLlmClient, SyncStream as SyncStream
 from .sync.assistant import SyncAssistant as SyncAssistant, SyncReplyStream as SyncReplyStream
+from .sync.batches import SyncBatchJob as SyncBatchJob
 from .targets.pool import Pool as Pool
 from .telemetry import Telemetry as Telemetry
 from .tenants.directory import TenantDirectory as TenantDirectory

@@ -76,7 +76,8 @@ class GeminiBatches(BatchApi):
         def read(job: Any) -> VendorJob:
             return _read_job(msgspec.convert(job, _Operation, strict=False))
 
-        assert isinstance(provider := self.target.provider, Gemini)
+        provider = self.target.provider
+        assert isinstance(provider, Gemini)
         batch = {"batch": {"displayName": tag, "inputConfig": {"requests": {"requests": ITEMS}}}}
         path = f"/v1beta/{provider.resource()}:batchGenerateContent"
         return await self.ask("POST", path, read, with_items(batch, items), once=True)

@@ -59,7 +59,9 @@ class BatchChat(BulkChat):
         amendments: Amendments | None = None,
         neighbour: Neighbour = None,
     ) -> None:
-        super().__init__(call.another(call.id), messages, neighbour)
+        own = call.another(call.id)
+        own.policy.pop("upload", None)  # A vendor's file could expire before the batch is run.
+        super().__init__(own, messages, neighbour)
         self.hedge_after, self._member, self._caller = None, member, call
         if amendments is not None and amendments.corrections is not None:
             self._corrections[member.in_batch] = load_messages(amendments.corrections)
@@ -99,7 +101,7 @@ class BatchChat(BulkChat):
 
     def amendments(self) -> Amendments:
         turns, quirks = self._corrections.get(self._member.in_batch), self._amended.get(self._member.in_batch)
-        return Amendments(dump_messages(turns) if turns else None, quirks and dict(quirks))
+        return Amendments(dump_messages(turns) if turns else None, dict(quirks) if quirks else None)
 
     def amend(self, exchange: Exchange, error: LlmError) -> bool:
         self.asks_again = super().amend(exchange, error)
@@ -178,7 +180,7 @@ def from_base64(text: str) -> bytes:
 
 
 class _OpenGate(Gate):
-    """A reply that is already here takes no slot, says nothing of present health, and is charged with its batch."""
+    """A reply that is already here takes no slot, says nothing of health, and is charged with its batch."""
 
     async def enter(self, request: PermitRequest, timeout: float) -> Permit:
         return Permit(request.scope, allowance=request.quote.most if request.quote else 0)

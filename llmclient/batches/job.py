@@ -175,7 +175,8 @@ class JournalledJob(BulkJob):
     async def _check_length(self) -> None:
         if (position := self._journal.first_paid_for(self._read)) is not None:
             raise InvalidRequestError(
-                f"the input has {self._read} prompts, but {self._journal.path} has one at index {position}: {_ADVICE}"
+                f"the input has {self._read} prompts, but {self._journal.path} has one "
+                f"at index {position}: {_ADVICE}"
             )
 
     def _stored_result(self, row: Row, stored: bytes, id: Any) -> BulkResult[Any]:

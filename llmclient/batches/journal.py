@@ -79,9 +79,7 @@ class Part(msgspec.Struct, kw_only=True):
     number: int = 0
     name: str = msgspec.field(default_factory=lambda: os.urandom(12).hex())
     member: str
-    stage: Literal["filling", "holding", "uploading", "creating", "running", "settling", "cleaning"] = (
-        "filling"
-    )
+    stage: Literal["filling", "holding", "uploading", "creating", "running", "settling"] = "filling"
     tag: str = ""
     count: int = 0
     held: Charge = Charge()
@@ -143,7 +141,8 @@ class Journal:
 
     def first_paid_for(self, start: int) -> int | None:
         """The first position from `start` on that is answered or is with a vendor."""
-        query = "SELECT position FROM prompts WHERE position >= ? AND (place > 0 OR place = ? OR place = ? AND reply NOT NULL) LIMIT 1"
+        is_paid_for = "place > 0 OR place = ? OR (place = ? AND reply NOT NULL)"
+        query = f"SELECT position FROM prompts WHERE position >= ? AND ({is_paid_for}) LIMIT 1"
         return next((int(position) for (position,) in self._select(query, start, ANSWERED, READY)), None)
 
     def save(self, row: Row, request: bytes | None = None, most: Charge | None = None) -> None:
@@ -204,7 +203,7 @@ class Journal:
         )
 
     def hand_back(self, part: Part) -> bool:
-        """Make some of a part's prompts ready, with its failure if they have no reply. Say if there were any."""
+        """Make some of a part's prompts ready, with its failure if they have no reply. Say if it had any."""
         update = (
             "UPDATE prompts SET place = ?, request = NULL, reply = coalesce(reply, ?) "
             "WHERE position IN (SELECT position FROM prompts WHERE place = ? LIMIT ?)"
@@ -213,7 +212,8 @@ class Journal:
         return self._write(lambda file: file.execute(update, values).rowcount) > 0
 
     def _scan(self, columns: str, part: Part) -> Iterator[Any]:
-        query = f"SELECT position, {columns} FROM prompts WHERE place = ? AND position > ? ORDER BY position LIMIT ?"
+        where = "place = ? AND position > ? ORDER BY position LIMIT ?"
+        query = f"SELECT position, {columns} FROM prompts WHERE {where}"
         after = -1
         while rows := self._select(query, part.number, after, STEP):
             after = rows[-1][0]

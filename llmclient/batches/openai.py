@@ -1,4 +1,4 @@
-"""OpenAI's batch API, and its copies at Azure, Groq and Together: upload a file, start a job, read two files."""
+"""OpenAI's batch API, and its copies at Azure, Groq and Together. Requests and results are files."""
 
 import contextlib
 import re

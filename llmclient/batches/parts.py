@@ -1,6 +1,6 @@
 """The life of one part at its vendor. Each stage may be entered again by a later process.
 
-    filling ─▶ holding ─▶ uploading ─▶ creating ─▶ running ─▶ settling ─▶ cleaning
+    filling ─▶ holding ─▶ uploading ─▶ creating ─▶ running ─▶ settling
 
 A part is written to the journal before each step that changes anything at the vendor. So a part that is found
 `creating` may or may not have a job, and that job is looked for before anything is sent again.
@@ -56,10 +56,15 @@ class VendorPart:
         self.budget = TenantBudget.of(tenant.id, tenant.budget) if tenant and tenant.budget else None
         self._not_ours: set[str] = set()
 
+    @property
+    def may_exist(self) -> bool:
+        """Whether a create was sent, and its outcome is unknown."""
+        return self.part.stage == "creating"
+
     # The budget
 
     async def affordable(self, journal: Journal) -> tuple[int, Charge, int | None]:
-        """How many of the requests the budget has room for, the most they can use, and the first left over."""
+        """How many requests the budget has room for, the most they can use, and the first left over."""
         tokens = nanos = math.inf
         if (budget := self.budget) is not None:
             if (account := await self._state.account(budget)) is None:
@@ -268,7 +273,7 @@ class VendorPart:
                 )
 
     async def abandon(self) -> None:
-        """Cancel the job of a caller who has left. What it has used is unknown, so the whole hold is charged."""
+        """Cancel the job of a caller who has left. Its use is unknown, so the whole hold is charged."""
         part = self.part
         with contextlib.suppress(ProviderError):
             if part.stage == "creating" and (found := (await self._look(lambda _: False))[0]):

@@ -146,7 +146,7 @@ class BatchApi:
         raise NotImplementedError
 
     def results(self, job: VendorJob) -> AsyncGenerator[Line, None]:
-        """The lines of a job that has ended. One that cannot be read is left out, and so counts as missing."""
+        """The lines of a job that has ended. One that cannot be read is left out, and counts as missing."""
         raise NotImplementedError
 
     async def delete(self, file: str) -> None:

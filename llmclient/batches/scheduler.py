@@ -113,17 +113,14 @@ class Scheduler:
                 await self._collect(each)
         except OutOfTime:  # What the vendor has done cannot be had, and may be billed.
             part.failure, part.charge = Failure.unanswered("cancelled"), part.held
-        if part.stage != "cleaning":
-            part.stage = "settling"
-            journal.save_part(part)
-            while not await each.release(part.charge):
-                await anyio.sleep(self._poll)
-            while journal.hand_back(part):
-                self._on_change()
-                await anyio.lowlevel.checkpoint()
-            part.stage = "cleaning"
-            journal.save_part(part)
-        await each.delete_files()
+        part.stage = "settling"
+        journal.save_part(part)
+        while not await each.release(part.charge):
+            await anyio.sleep(self._poll)
+        await each.delete_files()  # First, since the caller may leave as soon as it has the last result.
+        while journal.hand_back(part):
+            self._on_change()
+            await anyio.lowlevel.checkpoint()
         journal.forget_part(part)
         del self._sealed[part.number]
         self._on_change()
@@ -131,8 +128,8 @@ class Scheduler:
     async def _send(self, each: VendorPart) -> None:
         """Leave the part `running`, or else with the failure that its prompts go on with, if any."""
         part, tries = each.part, 0
-        while part.stage not in ("running", "settling", "cleaning"):
-            if part.stage == "creating":
+        while part.stage not in ("running", "settling"):
+            if each.may_exist:
                 if (job := await each.find(self._is_known, self.deadline)) is not None:
                     return each.adopt(job, self._journal)
                 part.stage = "holding"
@@ -150,7 +147,7 @@ class Scheduler:
                 self._check_has_api(each, error)
                 part.failure, tries = Failure.of(error), tries + 1
                 part.failure.is_final = True
-                if part.stage != "creating":
+                if not each.may_exist:
                     if not error.retryable or tries > each.call.services.retries:
                         return
                     await self._pause(max(self._poll, error.retry_after or 0))
@@ -165,7 +162,7 @@ class Scheduler:
                 self._journal.save_part(part)
                 await each.hold()
             except BudgetExceededError as error:
-                if error.code == "budget":
+                if error.code == "budget" and part.count == 1:
                     part.failure = Failure(OVER_BUDGET, str(error), error.code)
                     return False
                 await self._pause(self._poll)  # What is reserved comes free as it is settled.

@@ -192,8 +192,10 @@ async def submit(dispatcher: Dispatcher, template: CallContext, prompts: Prompts
     """Every prompt is checked before any is sent. If a part then fails, the earlier ones are cancelled."""
     check_prompts(prompts)
     with contextlib.closing(Journal(None)) as journal:
-        parts = await _Packer(dispatcher, template, journal).pack(prompts)
+        packer = _Packer(dispatcher, template, journal)
+        parts = packer.parts
         try:
+            await packer.pack(prompts)
             for each in parts:
                 await each.hold()
             for each in parts:
@@ -210,7 +212,8 @@ async def submit(dispatcher: Dispatcher, template: CallContext, prompts: Prompts
                 )
                 for each, part in [(each, each.part) for each in parts]
             ]
-        except BaseException:
+        except BaseException as error:
+            packer.end_all(error)
             with anyio.move_on_after(30, shield=True):
                 for each in parts:
                     await each.abandon()
@@ -225,11 +228,11 @@ class _Packer:
     def __init__(self, dispatcher: Dispatcher, template: CallContext, journal: Journal) -> None:
         self._dispatcher, self._template, self._journal = dispatcher, template, journal
         self._name, self._prefix = os.urandom(12).hex(), SharedPrefix()
-        self._parts: list[VendorPart] = []
-        self._size = 0
+        self.parts: list[VendorPart] = []
+        self._size = self._begun = 0
         self._group: object = None
 
-    async def pack(self, prompts: Prompts) -> list[VendorPart]:
+    async def pack(self, prompts: Prompts) -> None:
         async with numbered(prompts) as items:
             async for index, item in items:
                 try:
@@ -241,9 +244,15 @@ class _Packer:
                     raise
                 if index % 100 == 99:
                     await anyio.lowlevel.checkpoint()
-        if not self._parts:
+        if not self.parts:
             raise InvalidRequestError("there are no prompts to submit")
-        return self._parts
+
+    def end_all(self, error: BaseException) -> None:
+        """Tell the hooks that no prompt which they have let through will be answered."""
+        for index in range(self._begun if self._dispatcher.hooks.all else 0):
+            call = self._template.another(call_id(self._name, index))
+            if (hooked := self._dispatcher.hooked("generate", call, ())) is not None:
+                hooked.end(error)
 
     async def _before(self, index: int, messages: list[ChatMessage]) -> tuple[CallContext, list[ChatMessage]]:
         call = self._template.another(call_id(self._name, index))
@@ -264,18 +273,19 @@ class _Packer:
                 hooked.end(error)
                 await hooked.wait_until_ended()
                 raise
+        self._begun += 1
         self._dispatcher.check_budget(call.options)
         return call, messages
 
     async def _add(self, index: int, id: str, call: CallContext, messages: list[ChatMessage]) -> None:
-        member = self._parts[0].member if self._parts else await _first_with_a_key(call)
+        member = self.parts[0].member if self.parts else await _first_with_a_key(call)
         if member.key not in members_of(call.chain):
             raise InvalidRequestError(
                 "a hook gives it another provider than the first prompt has: use generate_many"
             )
         member = members_of(call.chain)[member.key]
         request = await BatchChat(call, messages, member, neighbour=self._prefix.of(messages)).request()
-        if self._parts and request.group != self._group:
+        if self.parts and request.group != self._group:
             raise InvalidRequestError(
                 "a hook gives it another tenant or key than the first prompt has: use generate_many"
             )
@@ -289,13 +299,13 @@ class _Packer:
         self._journal.save(Row(index, "", Progress(id, b""), each.part.number), request.body)
 
     def _part_for(self, request: Request, call: CallContext, member: Member) -> VendorPart:
-        size, last = len(request.body) + ENVELOPE, self._parts[-1] if self._parts else None
+        size, last = len(request.body) + ENVELOPE, self.parts[-1] if self.parts else None
         if last is None or last.part.count >= last.api.most_items or self._size + size > last.api.most_bytes:
             part = Part(member=member.key) if last else Part(member=member.key, name=self._name)
-            self._parts.append(VendorPart(self._journal.save_part(part), call, member, _LOOKING_PAUSE))
+            self.parts.append(VendorPart(self._journal.save_part(part), call, member, _LOOKING_PAUSE))
             self._size = 0
         self._size += size
-        return self._parts[-1]
+        return self.parts[-1]
 
 
 async def _first_with_a_key(call: CallContext) -> Member:

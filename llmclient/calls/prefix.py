@@ -33,7 +33,9 @@ class SharedPrefix:
 
 class BulkChat(Chat):
     def __init__(self, call: CallContext, messages: list[ChatMessage], neighbour: Neighbour) -> None:
-        super().__init__(call, messages)
+        # Uploads are given the messages once, for all providers.
+        cache = call.policy.get("upload") and call.policy.get("cache")
+        super().__init__(call, _with_mark(messages, neighbour, cache) if cache else messages)
         self._unmarked, self._neighbour = messages, neighbour
 
     def settings(self, target: Target) -> Mapping[str, Any]:

@@ -27,6 +27,7 @@ from llmclient import (
     ToolResult,
     UnavailableError,
 )
+from tests.support.batches import Vendor
 from tests.support.calls import ask, codes, until
 from tests.support.hooks import ANTHROPIC, CHAT, Hook, Refused, fake_of, hide, hide_answer, read, refuse
 from tests.support.lookups import look_up
@@ -45,7 +46,12 @@ def ending(outcomes):
     return Hook(ended=lambda call, outcome: outcomes.append(outcome))
 
 
+VENDOR = Vendor()
+
+
 def anything(request):
+    if VENDOR.serves(request):
+        return VENDOR(request)
     is_chat = request.path.endswith("/messages") or request.path.endswith("/chat/completions")
     wire = ANTHROPIC if request.path.endswith("/messages") else CHAT
     return wire.answer("Hello")(request) if is_chat else look_up(request)
@@ -53,25 +59,27 @@ def anything(request):
 
 ARGUMENTS = {
     **dict.fromkeys(["generate", "generate_stream", "count_tokens", "preview", "embed"], ("Hi",)),
-    "generate_many": (["Hi"],),
     "rerank": ("Hi", ["Hello"]),
+    **dict.fromkeys(["generate_many", "submit_batch"], (["Hi"],)),
     "list_models": (),
     "check": (),
 }
 # A new public method must be added to one list or the other.
 SEND_NOTHING = {"health", "spend", "override", "defaults", "from_env", "from_config", "close", "aclose"}
+SEND_NOTHING |= {"open_batch"}  # The job's own calls are walked through below.
 
 
 async def make_call(client, name):
-    result = getattr(client, name)(*ARGUMENTS[name])
+    result = getattr(client, name)(*ARGUMENTS.get(name, ()))
     if inspect.isawaitable(result) and not name.endswith("_stream"):
         result = await result
     elif hasattr(result, "__aiter__"):
         result = [item async for item in result]
     elif hasattr(result, "__next__"):
         result = list(result)
-    if name == "generate_many" and result[0].error:
+    if name in ("generate_many", "results") and result[0].error:
         raise result[0].error
+    return result
 
 
 @pytest.mark.parametrize("kind", [LlmClient, SyncLlmClient])
@@ -84,14 +92,43 @@ async def test_no_public_call_escapes_the_hooks(kind, serve):
         seen = []
         watch = Hook(**{m: lambda *_, m=m, seen=seen: seen.append(m) for m in ("before", "after", "ended")})
         await make_call(kind(chain, hooks=[watch]), name)
-        assert seen == (["before"] if name == "preview" else ["before", "after", "ended"]), name
+        assert seen == (
+            ["before"] if name in ("preview", "submit_batch") else ["before", "after", "ended"]
+        ), name
         sent = len(server.requests)
         with pytest.raises(Refused):
             await make_call(kind(chain, hooks=[Hook(before=refuse)]), name)
         assert len(server.requests) == sent, name
-        if name != "preview":
+        if name not in ("preview", "submit_batch"):
             with pytest.raises(Refused):
                 await make_call(kind(chain, hooks=[Hook(after=refuse)]), name)
+
+
+@pytest.mark.parametrize("kind", [LlmClient, SyncLlmClient])
+async def test_no_call_of_a_submitted_batch_escapes_the_hooks(kind, serve):
+    server = serve(anything)
+    chain = [ANTHROPIC.provider(server)]
+    job = await make_call(kind(chain), "submit_batch")
+    expected = {
+        "status": ["before batch_status", "after batch_status", "ended batch_status"],
+        "cancel": ["before batch_cancel", "after batch_cancel", "ended batch_cancel"],
+    }
+    expected["results"] = [*expected["status"], "after generate", "ended generate"]
+    assert {name for name in dir(job) if not name.startswith("_")} == {"id", *expected}
+    for name, wanted in expected.items():
+        seen = []
+        watch = Hook(
+            **{
+                m: lambda call, *_, m=m, seen=seen: seen.append(f"{m} {call.operation}")
+                for m in ("before", "after", "ended")
+            }
+        )
+        await make_call(kind(chain, hooks=[watch]).open_batch(job.id), name)
+        assert seen == wanted
+        sent = len(server.requests)
+        with pytest.raises(Refused):
+            await make_call(kind(chain, hooks=[Hook(before=refuse)]).open_batch(job.id), name)
+        assert len(server.requests) == sent, name
 
 
 async def test_a_hook_sees_the_call_and_attempts_carry_its_id(serve, engine, stream):

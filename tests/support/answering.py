@@ -1,6 +1,7 @@
 """A script entry that answers any request sensibly, in its own wire format: `Server(answer)`.
 
 In this order:
+- a batch ends at once, and each of its requests is answered as below;
 - embedding, counting and listing are answered as in lookups.py;
 - the model `down` gets a 503, and `busy` a 429;
 - if tools are offered and the conversation holds no result yet, the first tool is called;
@@ -11,6 +12,7 @@ In this order:
 import json
 import re
 
+from tests.support.batches import Vendor
 from tests.support.formats import ANTHROPIC, CHAT, GEMINI, OLLAMA, RESPONSES, named, sse
 from tests.support.lookups import look_up
 from tests.support.schema_samples import sample
@@ -34,9 +36,12 @@ _SCHEMA_FIELDS = (
     "format",
 )
 _RESULT = re.compile(rb'"(tool_result|tool_call_id|function_call_output|functionResponse)"')
+_BATCHES = Vendor(lambda item: answer(item.request))
 
 
 def answer(request):
+    if _BATCHES.serves(request):
+        return _BATCHES(request)
     if reply := look_up(request):
         return reply
     wire = next(wire for path, wire in _PATHS.items() if path in request.path)
