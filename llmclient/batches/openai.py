@@ -40,9 +40,10 @@ def read_line(text: bytes) -> Line:
     result = _RESULT.decode(text)
     response, error = result.response, result.error
     if response is not None and response.body != NULL and not (error and response.status_code in (None, 200)):
-        return Line(
-            result.custom_id, Reply(bytes(response.body), response.status_code or 200, response.request_id)
-        )
+        body = bytes(response.body)
+        if body.startswith(b'"'):  # ogx writes the body as a string that holds JSON.
+            body = codec.decode(body, codec.ANY).encode()
+        return Line(result.custom_id, Reply(body, response.status_code or 200, response.request_id))
     why = _UNANSWERED.get(str(error.get("code"))) if isinstance(error, dict) else None
     failure = Failure.unanswered(why or "missing") if why or not error else Failure.stated({"error": error})
     return Line(result.custom_id, Reply(failure=failure))

@@ -37,9 +37,10 @@ def read_messages(data: bytes) -> list[ChatMessage]:
 
 
 def write_answer(response: Response[Any], call: CallContext) -> bytes:
-    return codec.encode_fixing(
-        {"response": replace(response, output=None).to_dict(), "output_is_wrapped": call.output_is_wrapped}
-    )[0]
+    # Left to `to_dict`, the raw reply would be copied value by value, and the cost worked out twice.
+    fields = replace(response, output=None, raw_reply=None, attempts=()).to_dict()
+    fields |= {"raw": response.raw, "attempts": [attempt.to_dict() for attempt in response.attempts]}
+    return codec.encode_fixing({"response": fields, "output_is_wrapped": call.output_is_wrapped})[0]
 
 
 def read_answer(data: bytes, call: CallContext) -> Response[Any]:

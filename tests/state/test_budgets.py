@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmclient.state.interface import Denial, Quote
+from llmclient.state.interface import Charge, Denial, Quote
 from tests.state.world import HEALTHY, attempt, budgeted, charged, fixed, granted, take
 
 DAY = 86_400
@@ -67,3 +67,30 @@ async def test_a_call_that_a_limit_refuses_reserves_nothing(world):
     assert (await take(state, shop, fixed(90))).reason == "concurrency"
     state.settle(permit, HEALTHY)
     await granted(state, shop, fixed(100))
+
+
+async def test_a_hold_is_taken_once_and_released_once_by_any_worker(world):
+    one, other, shop = world.worker(), world.worker(), budgeted(tokens=100)
+    budget = shop.tenant_budget
+    ends = await one.hold(budget, "job", Charge(70))
+    assert await other.hold(budget, "job", Charge(70)) == ends
+    assert await other.hold(budget, "second", Charge(31)) == Denial("reserved", None)
+    await world.advance(200)
+    assert await take(other, shop, fixed(31)) == Denial("reserved", None)
+    for state in (other, one):
+        assert await state.release(budget, "job", ends, Charge(20))
+        assert await state.hold(budget, "job", Charge(70)) == ends
+    account = await one.account(budget)
+    assert (account.spent, account.reserved) == (Charge(20), Charge())
+    assert await one.hold(budget, "second", Charge(81)) == Denial("budget", 100)
+
+
+async def test_a_hold_counts_in_the_period_in_which_it_was_taken(world):
+    state, budget = world.worker(), budgeted(tokens=100).tenant_budget
+    ends = await state.hold(budget, "job", Charge(70))
+    await state.release(budget, "a job whose hold the store has lost", ends, Charge(5))
+    assert (await state.account(budget)).spent == Charge(5)
+    await world.advance(400)
+    await state.release(budget, "job", ends, Charge(20))
+    account = await state.account(budget)
+    assert (account.spent, account.reserved) == (Charge(), Charge())

@@ -154,11 +154,12 @@ class Vendor:
             job.items = [Item(line["custom_id"], line["url"], line["body"]) for line in lines]
             assert {item.path for item in job.items} == {body["endpoint"]}
         elif kind == "gemini":
+            path = request.path.replace(":batchG", ":g")
             job.tag, requests = (
                 body["batch"]["displayName"],
                 body["batch"]["inputConfig"]["requests"]["requests"],
             )
-            job.items = [Item(one["metadata"]["custom_id"], request.path, one["request"]) for one in requests]
+            job.items = [Item(one["metadata"]["custom_id"], path, one["request"]) for one in requests]
         elif kind == "mistral":
             job.items = [Item(one["custom_id"], body["endpoint"], one["body"]) for one in body["requests"]]
         else:
