@@ -484,6 +484,7 @@ class LlmClient:
 
     async def aclose(self) -> None:
         """Close the client's connections. A later call opens new ones."""
+        await self._dispatcher.end_jobs()
         await self._dispatcher.hooks.aclose()
         await self._services.engines.aclose()
         await self._services.guarded_engines.aclose()

@@ -70,6 +70,8 @@ class JournalledJob(BulkJob):
         self._batch, self._journal, self._retry_failed = batch, Journal(path), retry_failed
         self._busy: set[int] = set()  # The prompts that have a task.
         super().__init__(dispatcher, template, prompts, concurrency, progress)
+        if path is None:
+            dispatcher.unjournalled.add(self)
 
     # Opening
 
@@ -289,6 +291,7 @@ class JournalledJob(BulkJob):
 
         def close() -> None:
             self._journal.close()
+            self._dispatcher.unjournalled.discard(self)
             self._tasks.pop(leave, None)
             self._notify()
 
@@ -296,4 +299,4 @@ class JournalledJob(BulkJob):
             self._tasks[leave] = bool  # Nothing cancels it.
             self.runtime.start_task(leave, close)
         else:
-            self._journal.close()
+            close()

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from llmclient import runtime
 from llmclient.calls.chat import Chat
 from llmclient.calls.diagnostics import preview
 from llmclient.calls.hooks import TAKE_TEXTS, Call, HookedCall, Hooks, own_options
@@ -18,6 +19,7 @@ from llmclient.errors import ConfigurationError, LlmError
 from llmclient.targets.chains import ChainSelector
 
 if TYPE_CHECKING:
+    from llmclient.calls.bulk import BulkJob
     from llmclient.calls.caching import CachedCalls
 
 T = TypeVar("T")
@@ -49,6 +51,7 @@ class Dispatcher:
         has_chosen_state: bool,
     ) -> None:
         self.hooks = hooks
+        self.unjournalled: set[BulkJob] = set()  # Batched jobs that no later run could collect.
         self._services, self._chains, self._defaults = services, chains, defaults
         self._cache = cache
         self._has_chosen_state = has_chosen_state
@@ -57,6 +60,13 @@ class Dispatcher:
     def is_overridden(self) -> bool:
         """Whether a test has put another chain in the place of the client's."""
         return self._chains.is_overridden
+
+    async def end_jobs(self) -> None:
+        """The client is closing. A vendor would go on with an unjournalled job, and bill for it."""
+        for job in list(self.unjournalled):
+            if job.runtime.loop is runtime.current().loop:
+                job.cancel()
+                await job.join()
 
     def context(self, operation: str, given: Mapping[str, Any], id: str = "") -> CallContext:
         """Check a call's keywords, and choose its chain."""

@@ -296,7 +296,9 @@ class SyncLlmClient:
         client, lock, portals = self._local()
         if not (latest := portals[:1]):
             with lock:
-                latest = portals[:1] or [Portal(client, client._services.gate.state.flush)]
+                latest = portals[:1] or [
+                    Portal(client, client._services.gate.state.flush, client._dispatcher.end_jobs)
+                ]
                 portals[:] = latest
         return client, latest[0]
 

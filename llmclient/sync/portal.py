@@ -157,10 +157,12 @@ class Portal:
     none of the parent's connections.
     """
 
-    def __init__(self, owner: object, flush: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, owner: object, flush: Callable[[], Awaitable[None]], end_jobs: Callable[[], Awaitable[None]]
+    ) -> None:
         _check_gevent()
         self.is_closed = False
-        self._flush = flush
+        self._flush, self._end_jobs = flush, end_jobs
         self._pid = os.getpid()
         self._threads = _PerThread()
         self.jobs: set[Job[Any]] = set()
@@ -303,6 +305,7 @@ class Portal:
                     for job in self.jobs.copy():
                         job.cancel()
                     await anyio.sleep(0.001)
+            await self._end_jobs()
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

@@ -27,6 +27,7 @@ from llmclient.clouds.azure import AzureChat
 from tests.batches.running import QUICK, leave_when, polled, run, texts
 from tests.support.answering import answer
 from tests.support.batches import NO_LINE, Vendor, adapter
+from tests.support.calls import until
 from tests.support.formats import CHAT, OLLAMA
 from tests.support.hooks import Hook, fake_of
 from tests.support.server import Reply
@@ -195,6 +196,26 @@ async def test_leaving_without_a_journal_cancels_the_job(kind, server, vendor):
     await leave_when(polled(server), client, ["a", "b"])
     assert ([job.state for job in vendor.jobs.values()], vendor.files) == (["cancelled"], {})
     assert ended == ["cancelled"] * 2
+
+
+def test_closing_the_client_cancels_a_job_that_has_no_journal(server, vendor):
+    def prompts():
+        yield "a"
+        yield 5  # Its error is a result that comes while the job is running.
+
+    async def leave_by_closing():
+        async with LlmClient(adapter("anthropic", server)) as client:
+            results = client.generate_many(prompts(), batch=QUICK)
+            await anext(results)
+            await until(lambda: len(vendor.jobs) == 2)
+
+    vendor.is_paused = True
+    with SyncLlmClient(adapter("anthropic", server)) as client:
+        results = client.generate_many(list(prompts()), batch=QUICK)
+        next(results)
+        anyio.run(until, lambda: vendor.jobs)
+    anyio.run(leave_by_closing)
+    assert [job.state for job in vendor.jobs.values()] == ["cancelled"] * 2
 
 
 async def test_a_chain_with_no_batch_api_is_an_error(serve):
