@@ -6,6 +6,7 @@ A part is written to the journal before each step that changes anything at the v
 `creating` may or may not have a job, and that job is looked for before anything is sent again.
 """
 
+from llmclient.providers.decoder import malformed
 import base64
 import contextlib
 import hashlib
@@ -32,7 +33,7 @@ T = TypeVar("T")
 TAG_LENGTH = 16
 _CLOCK_SKEW = 3600.0  # Between this machine and the vendor.
 _MOST_PAGES = 50
-_MOST_REFUSALS = 5  # In a row. One 401 or 404 may be a slip, and giving up loses what was paid for.
+_MOST_REFUSALS = 20  # In a row. One 401 or 404 may be a slip, and giving up loses what was paid for.
 
 
 def tag_of(part: Part, tenant: str | None) -> str:
@@ -205,10 +206,8 @@ class VendorPart:
             try:
                 return await step()
             except ProviderError as error:
-                failures, refusals = (
-                    failures + 1,
-                    0 if error.retryable or error.code == "timeout" else refusals + 1,
-                )
+                may_pass = error.code == "timeout" or (error.retryable and error.code != "malformed")
+                failures, refusals = failures + 1, 0 if may_pass else refusals + 1
                 if refusals == _MOST_REFUSALS:
                     raise
                 if time.time() >= until and failures > 1:
@@ -231,6 +230,9 @@ class VendorPart:
                     yield *read, line.reply
                     if len(seen) % STEP == 0:
                         await anyio.lowlevel.checkpoint()
+        if job.answered and not seen:  # Taking them for missing would have every answer paid for again.
+            with self.api.named():
+                raise malformed(f"the batch has {job.answered} answers, but none is in its results")
 
     async def collect(self, job: VendorJob, journal: Journal) -> None:
         """Put the results of a job that has ended into the journal, and work out the part's charge."""

@@ -15,6 +15,7 @@ from llmclient import (
     ChatMessage,
     ConfigurationError,
     InvalidRequestError,
+    InvalidResponseError,
     LlmClient,
     Price,
     Response,
@@ -181,10 +182,17 @@ async def test_an_upload_with_no_answer_leaves_no_file(server, vendor):
     assert not vendor.files
 
 
-@pytest.mark.parametrize("fault", [Reply([b'{"custom_id"'], end="close"), Reply(b"<html>Sign in</html>")])
+@pytest.mark.parametrize("fault", [Reply([b'{"custom_id"'], end="close"), Reply(b"<html>Sign in</html>"), Reply()])
 async def test_a_broken_download_is_fetched_again(server, vendor, fault):
     server.script(vendor, vendor, fault, vendor)
     assert texts(await run(LlmClient(adapter("anthropic", server), retries=0), ["a"])) == ["A"]
+    assert len(vendor.jobs) == 1
+
+
+async def test_results_that_can_never_be_read_stop_the_job(server, vendor):
+    server.script(vendor, vendor, Reply(b"<html>Sign in</html>"))
+    with pytest.raises(InvalidResponseError, match="not JSON Lines"):
+        await run(LlmClient(adapter("anthropic", server)), ["a"])
     assert len(vendor.jobs) == 1
 
 
