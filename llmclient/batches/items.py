@@ -30,6 +30,7 @@ from llmclient.state.interface import AttemptResult, Charge, Permit, TenantBudge
 from llmclient.tenants.access import Access
 from llmclient.translate.quirks import Quirks
 
+PAUSED = "batch_paused"
 UNKNOWN_PROMPT = [ChatMessage("user", "?")]  # For reading a reply when its prompt is not at hand.
 
 
@@ -206,9 +207,7 @@ class _Playback:
         if self._failure is not None:
             raise self._failure.error()
         if self._is_used:
-            raise UnsupportedError(
-                "the answer needs a second request, which a batch cannot make", code="unsupported"
-            )
+            raise UnsupportedError("the turn paused, and a batch cannot go on with it", code=PAUSED)
         self._is_used = True
         return self
 

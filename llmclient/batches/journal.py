@@ -57,6 +57,7 @@ class Progress(msgspec.Struct, omit_defaults=True):
     messages: bytes  # As the caller gave them.
     route: list[str] | None = None  # The providers that are still to be asked.
     retried: list[str] = []  # A provider is here once for each retry that it has had.
+    goes_live: bool = False  # Its turn paused in a batch, and only a live call can see it through.
     attempts: bytes | None = None
     amendments: Amendments | None = None
     hooked: tuple[str, int, bytes | None] | None = (

@@ -33,11 +33,14 @@ class _Result(msgspec.Struct):
     error: Any = None
 
 
-_RESULT = msgspec.json.Decoder(_Result)
+_RESULT = msgspec.json.Decoder(_Result, strict=False)
 
 
 def read_line(text: bytes) -> Line:
-    result = _RESULT.decode(text)
+    try:
+        result = _RESULT.decode(text)
+    except msgspec.DecodeError:  # A server in Python may write NaN, which becomes null here.
+        result = _RESULT.decode(codec.encode_fixing(codec.decode(text, codec.ANY))[0])
     response, error = result.response, result.error
     if response is not None and response.body != NULL and not (error and response.status_code in (None, 200)):
         body = bytes(response.body)

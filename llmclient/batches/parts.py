@@ -6,7 +6,6 @@ A part is written to the journal before each step that changes anything at the v
 `creating` may or may not have a job, and that job is looked for before anything is sent again.
 """
 
-from llmclient.providers.decoder import malformed
 import base64
 import contextlib
 import hashlib
@@ -26,6 +25,7 @@ from llmclient.batches.terms import tenant_id
 from llmclient.chain.call import CallContext
 from llmclient.chain.gate import budget_error
 from llmclient.errors import ProviderError
+from llmclient.providers.decoder import malformed
 from llmclient.state.interface import UNCHECKED, Charge, Denial, Quote, TenantBudget, log
 
 T = TypeVar("T")

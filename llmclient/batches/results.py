@@ -11,7 +11,7 @@ from llmclient.calls.bulk import is_locked_out
 from llmclient.calls.chat import NOTHING
 from llmclient.chain.call import CallContext
 from llmclient.chain.plan import Plan
-from llmclient.core.messages import ChatMessage
+from llmclient.core.messages import ChatMessage, final_text
 from llmclient.core.output import Mismatch
 from llmclient.core.response import Attempt, Response
 from llmclient.core.storage import dump_messages, load_messages
@@ -51,7 +51,8 @@ def read_answer(data: bytes, call: CallContext) -> Response[Any]:
         return response
     try:
         return replace(
-            response, output=call.policy["output"].validate(response.content, stored.output_is_wrapped)
+            response,
+            output=call.policy["output"].validate(final_text(response.message), stored.output_is_wrapped),
         )
     except Mismatch as mismatch:
         raise OutputValidationError(response, mismatch.lines) from None

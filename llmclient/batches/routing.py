@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from llmclient.batches import results
-from llmclient.batches.items import BatchChat, Request
+from llmclient.batches.items import PAUSED, BatchChat, Request
 from llmclient.batches.journal import Row
 from llmclient.batches.members import Member, batch_order, members_of
 from llmclient.batches.protocol import Failure, Reply
@@ -113,7 +113,7 @@ class Router:
             if row.reply is not None:
                 if (response := await self._read(row, call, messages, member, row.reply)) is not None:
                     return response
-            elif self._is_batched(member):
+            elif self._is_batched(member, row):
                 chat = BatchChat(call, messages, member, progress.amendments, self._live.prefix.of(messages))
                 try:
                     request = await chat.request()
@@ -122,7 +122,7 @@ class Router:
                     continue
                 raise self._postpone(row, request, call, member)
             else:
-                live = list(itertools.takewhile(lambda key: not self._is_batched(members[key]), route))
+                live = list(itertools.takewhile(lambda key: not self._is_batched(members[key], row), route))
                 try:
                     return await self._live(
                         call, messages, [members[key].target for key in dict.fromkeys(live)]
@@ -134,8 +134,9 @@ class Router:
                     progress.amendments = None
         raise results.final_error(call.attempts)
 
-    def _is_batched(self, member: Member) -> bool:
-        return self._uses_batches and member.api is not None and not self._scheduler.is_late
+    def _is_batched(self, member: Member, row: Row) -> bool:
+        is_live = row.progress.goes_live or self._scheduler.is_late
+        return self._uses_batches and member.api is not None and not is_live
 
     def _postpone(self, row: Row, request: Request, call: CallContext, member: Member) -> Postponed:
         row.progress.attempts = results.write_attempts(call.attempts) if call.attempts else None
@@ -159,9 +160,10 @@ class Router:
             if [attempt.error for attempt in call.attempts[before:]][-1:] != [error]:
                 raise  # It came from the caller's own `accept`.
             may_retry = getattr(error, "retryable", False)
+            progress.goes_live = getattr(error, "code", None) == PAUSED
         assert progress.route is not None
         row.reply, progress.amendments = None, chat.amendments() if chat.asks_again else None
-        if not (chat.asks_again or (may_retry and self._scheduler.is_late)):
+        if not (chat.asks_again or progress.goes_live or (may_retry and self._scheduler.is_late)):
             del progress.route[0]
             has_retries = progress.retried.count(member.key) < call.services.retries
             if may_retry and has_retries and not (failure and failure.is_final):

@@ -10,6 +10,7 @@ from llmclient import codec
 from llmclient.chain.call import CallContext
 from llmclient.core.policies import is_seconds
 from llmclient.core.settings import SETTINGS
+from llmclient.core.tools import Tool
 from llmclient.errors import InvalidRequestError
 
 POLL = 30.0
@@ -62,5 +63,11 @@ def changed(before: dict[str, str], now: dict[str, str]) -> str:
 
 def _plain(name: str, value: Any) -> Any:
     if name == "tools":
-        return [[tool.name, tool.description, dict(tool.parameters), tool.strict] for tool in value]
+        # A tool that the provider runs goes by its name, since the rest may hold a token that changes.
+        return [
+            [tool.name, tool.description, dict(tool.parameters), tool.strict]
+            if isinstance(tool, Tool)
+            else tool.name
+            for tool in value
+        ]
     return value.schema if name == "output" else value

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from llmclient.calls.chat import Chat
 from llmclient.chain.call import CallContext
-from llmclient.core.messages import Cache, ChatMessage, Media, Text, ToolResult
+from llmclient.core.messages import Cache, ChatMessage, Document, Media, Text, ToolResult
+from llmclient.core.tools import Tool
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
 from llmclient.translate.request import Request
@@ -45,8 +46,8 @@ class BulkChat(Chat):
         marked = {**settings, "cache": False}
         if (system := settings.get("system")) and self._unmarked[0].role != "system":
             marked["system"] = _marked(Text(system) if isinstance(system, str) else system, cache)
-        elif tools := settings.get("tools"):
-            marked["tools"] = (*tools[:-1], _marked(tools[-1], cache))
+        elif own := [tool for tool in settings.get("tools", ()) if isinstance(tool, Tool)]:
+            marked["tools"] = tuple(_marked(t, cache) if t is own[-1] else t for t in settings["tools"])
         return marked
 
     def translate(self, access: Access, allowance: float = math.inf) -> tuple[Request, dict[str, Any]]:
@@ -73,7 +74,9 @@ def _last_shared(messages: list[ChatMessage], neighbour: Neighbour) -> tuple[int
         for at, (part, others) in enumerate(zip(message.parts, other.parts, strict=False)):
             if part != others or (turn, at) == (len(messages) - 1, len(message.parts) - 1):
                 return found
-            if isinstance(part, Media | ToolResult) or (isinstance(part, Text) and part.text.strip()):
+            if isinstance(part, Media | Document | ToolResult) or (
+                isinstance(part, Text) and part.text.strip()
+            ):
                 found = turn, at
         if len(message.parts) != len(other.parts):
             break

@@ -22,16 +22,18 @@ from llmclient import (
     ResponseCache,
     SyncLlmClient,
     Tenant,
+    WebSearch,
 )
 from llmclient.batches.anthropic import AnthropicBatches
 from llmclient.clouds.azure import AzureChat
+from llmclient.translate.hosted import CLAUDE_TOOLS
 from tests.batches.running import QUICK, leave_when, polled, run, texts
 from tests.support.answering import answer
 from tests.support.batches import NO_LINE, Vendor, adapter
 from tests.support.calls import until
-from tests.support.formats import CHAT, OLLAMA
+from tests.support.formats import ANTHROPIC, CHAT, OLLAMA
 from tests.support.hooks import Hook, fake_of
-from tests.support.server import Reply
+from tests.support.server import Reply, json_reply
 
 
 class Review(BaseModel):
@@ -105,6 +107,26 @@ async def test_a_tool_call_comes_back(kind, server, vendor):
     vendor.decide = lambda item: answer(item.request)
     [result] = await run(LlmClient(adapter(kind, server)), ["a"], tools=[weather])
     assert [call.name for call in result.response.tool_calls] == ["weather"]
+
+
+async def test_a_turn_that_pauses_is_answered_live(server, vendor, journal):
+    paused = json_reply({**ANTHROPIC.whole("So far"), "stop_reason": "pause_turn"})
+    vendor.decide = lambda item: paused if item.id else "Whole"
+    client = LlmClient(adapter("anthropic", server, quirks={"hosted_tools": CLAUDE_TOOLS}))
+    results = await run(client, ["a"], tools=[WebSearch()], cache=True, journal=journal)
+    assert (texts(results), len(vendor.jobs), len(vendor.live)) == (["Whole"], 1, 1)
+
+
+@pytest.mark.parametrize("status, extra", [("200", None), (200.0, float("nan"))])
+async def test_a_line_as_other_servers_write_it(server, vendor, status, extra):
+    def rewrite(job, reply):
+        vendor.end(job, "completed")
+        response = job.lines[0]["response"]
+        response.update(status_code=status, body=json.dumps(response["body"]), seconds=extra)
+        return reply
+
+    vendor.on_create = rewrite
+    assert texts(await run(LlmClient(adapter("openai", server), retries=0), ["a"])) == ["A"]
 
 
 async def test_an_expired_job_keeps_its_answers_and_the_rest_is_retried(kind, server, vendor):
@@ -182,7 +204,9 @@ async def test_an_upload_with_no_answer_leaves_no_file(server, vendor):
     assert not vendor.files
 
 
-@pytest.mark.parametrize("fault", [Reply([b'{"custom_id"'], end="close"), Reply(b"<html>Sign in</html>"), Reply()])
+@pytest.mark.parametrize(
+    "fault", [Reply([b'{"custom_id"'], end="close"), Reply(b"<html>Sign in</html>"), Reply()]
+)
 async def test_a_broken_download_is_fetched_again(server, vendor, fault):
     server.script(vendor, vendor, fault, vendor)
     assert texts(await run(LlmClient(adapter("anthropic", server), retries=0), ["a"])) == ["A"]
