@@ -8,17 +8,19 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from llmclient import runtime
-from llmclient.calls.diagnostics import Health, OperationName, check_all, health_of
+from llmclient.calls.diagnostics import CHECK, Health, OperationName, check_all, health_of
 from llmclient.calls.dispatch import Dispatcher, complete_chat
 from llmclient.calls.hooks import Hooks
 from llmclient.calls.lookup import (
+    COUNT_TOKENS,
+    LIST_MODELS,
     CountTokens,
     EmbedOptions,
     ListOptions,
     RerankOptions,
     list_models,
 )
-from llmclient.calls.options import OPTIONS, Options
+from llmclient.calls.options import GENERATE, OPTIONS, Options
 from llmclient.chain.call import CallContext, Services
 from llmclient.chain.gate import Gate
 from llmclient.chain.run import Run
@@ -187,8 +189,8 @@ class LlmClient:
             OutputValidationError: No provider's answer matched `output`.
             ProviderError: No provider answered.
         """
-        call = self._dispatcher.context("generate", _with_output(options, output))
-        return await self._dispatcher.run("generate", call, read_prompt(prompt), complete_chat)
+        call = self._dispatcher.context(GENERATE, _with_output(options, output))
+        return await self._dispatcher.run(GENERATE, call, read_prompt(prompt), complete_chat)
 
     @overload
     def generate_stream(
@@ -214,7 +216,7 @@ class LlmClient:
             InvalidRequestError: The prompt or an option is wrong. The stream itself raises what `generate`
                 does until its first content, and `StreamInterruptedError` after that.
         """
-        call = self._dispatcher.context("generate", _with_output(options, output))
+        call = self._dispatcher.context(GENERATE, _with_output(options, output))
         return Stream(self._dispatcher.stream(call, read_prompt(prompt)))
 
     @overload
@@ -285,7 +287,7 @@ class LlmClient:
         """
         from llmclient.calls.bulk import Bulk
 
-        call = self._dispatcher.context("generate", _with_output(options, output))
+        call = self._dispatcher.context(GENERATE, _with_output(options, output))
         self._check_budget(call.options)
         job = None
         if batch is not False or journal is not None or retry_failed is not False:
@@ -322,7 +324,7 @@ class LlmClient:
         """
         from llmclient.batches.submitted import submit
 
-        call = self._dispatcher.context("generate", _with_output(options, output))
+        call = self._dispatcher.context(GENERATE, _with_output(options, output))
         return await submit(self._dispatcher, call, prompts)
 
     @overload
@@ -342,7 +344,7 @@ class LlmClient:
         from llmclient.batches.submitted import BatchJob
 
         return BatchJob(
-            self._dispatcher, self._dispatcher.context("generate", _with_output(options, output)), id
+            self._dispatcher, self._dispatcher.context(GENERATE, _with_output(options, output)), id
         )
 
     async def embed(
@@ -364,7 +366,7 @@ class LlmClient:
             ContextLengthError: A text is too long for the model.
             ProviderError: No provider with that model answered.
         """
-        from llmclient.calls.embedding import as_asked, embed, import_numpy, read_texts
+        from llmclient.calls.embedding import EMBED, as_asked, embed, import_numpy, read_texts
 
         async def perform(call: CallContext, given: list[str]) -> "Embeddings":
             if call.options.get("array"):
@@ -372,10 +374,8 @@ class LlmClient:
             cache, texts = self._dispatcher.cache_for(call), read_texts(given)
             return as_asked(call, await (embed(call, texts) if cache is None else cache.embed(call, texts)))
 
-        call = self._dispatcher.context(
-            "embed", {**options, "dimensions": dimensions, "array": array or None}
-        )
-        return await self._dispatcher.run("embed", call, read_texts(texts), perform)
+        call = self._dispatcher.context(EMBED, {**options, "dimensions": dimensions, "array": array or None})
+        return await self._dispatcher.run(EMBED, call, read_texts(texts), perform)
 
     async def rerank(
         self, query: str, documents: Iterable[str], top_n: int | None = None, **options: Unpack[RerankOptions]
@@ -389,10 +389,10 @@ class LlmClient:
             InvalidRequestError: The query or a document is empty or not a string. Nothing was sent.
             ProviderError: No provider ranked them.
         """
-        from llmclient.calls.rerank import read_query_and_documents, rerank
+        from llmclient.calls.rerank import RERANK, read_query_and_documents, rerank
 
-        call = self._dispatcher.context("rerank", {**options, "top_n": top_n})
-        return await self._dispatcher.run("rerank", call, read_query_and_documents(query, documents), rerank)
+        call = self._dispatcher.context(RERANK, {**options, "top_n": top_n})
+        return await self._dispatcher.run(RERANK, call, read_query_and_documents(query, documents), rerank)
 
     async def count_tokens(
         self, prompt: Prompt = REQUIRED, *, output: object = None, **options: Unpack[Options]
@@ -402,9 +402,9 @@ class LlmClient:
         Raises:
             ProviderError: No provider could count it.
         """
-        call = self._dispatcher.context("count_tokens", _with_output(options, output))
+        call = self._dispatcher.context(COUNT_TOKENS, _with_output(options, output))
         return await self._dispatcher.run(
-            "count_tokens", call, read_prompt(prompt), lambda *asked: Run(CountTokens(*asked)).complete()
+            COUNT_TOKENS, call, read_prompt(prompt), lambda *asked: Run(CountTokens(*asked)).complete()
         )
 
     async def list_models(self, **options: Unpack[ListOptions]) -> "list[ModelInfo]":
@@ -413,9 +413,9 @@ class LlmClient:
         Raises:
             ProviderError: No provider gave one.
         """
-        call = self._dispatcher.context("list_models", options)
+        call = self._dispatcher.context(LIST_MODELS, options)
         return await self._dispatcher.run(
-            "list_models", call, (), lambda call, _: list_models(call, call.chain.order())
+            LIST_MODELS, call, (), lambda call, _: list_models(call, call.chain.order())
         )
 
     async def spend(self, tenant: Tenant) -> "Spend":
@@ -439,19 +439,19 @@ class LlmClient:
         Raises:
             InvalidRequestError: The prompt or an option is wrong. One provider's objection is in its row.
         """
-        call = self._dispatcher.context("generate", _with_output(options, output))
+        call = self._dispatcher.context(GENERATE, _with_output(options, output))
         return self._dispatcher.preview(call, read_prompt(prompt), stream)
 
     async def check(
         self, *, timeout: float | Timeouts | None = None, tenant: Tenant | None = None
     ) -> list[Check]:
         """Make one tiny call to each provider, all at once, and return a row for each, failed or not."""
-        call = self._dispatcher.context("check", {"timeout": timeout, "tenant": tenant})
-        return await self._dispatcher.run("check", call, read_prompt("Say OK."), check_all)
+        call = self._dispatcher.context(CHECK, {"timeout": timeout, "tenant": tenant})
+        return await self._dispatcher.run(CHECK, call, read_prompt("Say OK."), check_all)
 
     def health(self, *, tenant: Tenant | None = None, operation: OperationName = "generate") -> list[Health]:
         """Return what the breaker knows of each provider for one kind of call. Nothing is sent."""
-        call = self._dispatcher.context("health", {"tenant": tenant})
+        call = self._dispatcher.context(GENERATE, {"tenant": tenant})
         return [health_of(call, target, operation) for target in call.chain.targets]
 
     @property

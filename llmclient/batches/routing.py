@@ -17,6 +17,7 @@ from llmclient.batches.terms import tenant_id
 from llmclient.calls.bulk import PatientAnswers
 from llmclient.calls.dispatch import Dispatcher, Postponed
 from llmclient.calls.hooks import Call, HookedCall
+from llmclient.calls.options import GENERATE
 from llmclient.chain.call import CallContext
 from llmclient.core.messages import ChatMessage
 from llmclient.core.response import Response
@@ -61,7 +62,7 @@ class Router:
         # Equal prompts share one live request only if they are performed by the same function.
         perform = step if self._uses_batches or row.progress.route is not None else self._live
         if hooked is None:
-            return await self._dispatcher.run("generate", call, messages, perform), call
+            return await self._dispatcher.run(GENERATE, call, messages, perform), call
         hooked.context.is_paid_for = call.is_paid_for
         return await self._dispatcher.run_hooked(hooked, perform), hooked.context
 
@@ -80,7 +81,7 @@ class Router:
 
     def _take_up(self, row: Row, messages: list[ChatMessage]) -> tuple[CallContext, HookedCall | None]:
         call = self._template.another(call_id(self._job, row.position))
-        hooked = self._dispatcher.hooked("generate", call, messages)
+        hooked = self._dispatcher.hooked(GENERATE, call, messages)
         if hooked is not None and row.progress.hooked is not None and row.progress.hooked[0] == self._run:
             _, number, sent = row.progress.hooked
             turns = tuple(messages if sent is None else results.read_messages(sent))

@@ -29,6 +29,7 @@ from llmclient.batches.routing import call_id
 from llmclient.batches.terms import POLL, READING, Batch, changed, option_digests, tenant_id
 from llmclient.calls.bulk import BulkResult, Prompts, check_prompts, numbered, read_item, split_id
 from llmclient.calls.dispatch import Dispatcher
+from llmclient.calls.options import GENERATE, CallKind
 from llmclient.calls.prefix import SharedPrefix
 from llmclient.chain.call import CallContext
 from llmclient.core.messages import ChatMessage
@@ -139,7 +140,7 @@ class BatchJob(Generic[T_co]):
         call = each.call.another(call_id(self._ticket.parts[0].name, index))
         call.policy["response_cache"] = False  # The prompt, which is the key, is not here.
         try:
-            if (hooked := self._dispatcher.hooked("generate", call, ())) is None:
+            if (hooked := self._dispatcher.hooked(GENERATE, call, ())) is None:
                 return BulkResult(index, await read(call, ()), None, id)
             hooked.resume(hooked.call)
             return BulkResult(index, await self._dispatcher.run_hooked(hooked, read), None, id)
@@ -161,7 +162,9 @@ class BatchJob(Generic[T_co]):
                 sum(each.part.count - job.answered if job.has_ended else job.failed for each, job in found),
             )
 
-        status = await self._dispatcher.run(operation, self._template.another(), (), ask)
+        status = await self._dispatcher.run(
+            CallKind(operation, BatchStatus), self._template.another(), (), ask
+        )
         return status, found
 
     async def _find(self, call: CallContext, sent: _Sent) -> tuple[VendorPart, VendorJob]:
@@ -251,12 +254,12 @@ class _Packer:
         """Tell the hooks that no prompt which they have let through will be answered."""
         for index in range(self._begun if self._dispatcher.hooks.all else 0):
             call = self._template.another(call_id(self._name, index))
-            if (hooked := self._dispatcher.hooked("generate", call, ())) is not None:
+            if (hooked := self._dispatcher.hooked(GENERATE, call, ())) is not None:
                 hooked.end(error)
 
     async def _before(self, index: int, messages: list[ChatMessage]) -> tuple[CallContext, list[ChatMessage]]:
         call = self._template.another(call_id(self._name, index))
-        if (hooked := self._dispatcher.hooked("generate", call, messages)) is not None:
+        if (hooked := self._dispatcher.hooked(GENERATE, call, messages)) is not None:
             try:
                 if await hooked.before() is not None:
                     raise InvalidRequestError(

@@ -13,6 +13,7 @@ import msgspec
 
 from llmclient import runtime
 from llmclient.calls.dispatch import Dispatcher
+from llmclient.calls.options import GENERATE
 from llmclient.calls.prefix import BulkChat, SharedPrefix
 from llmclient.chain.call import CallContext
 from llmclient.chain.recovery import LONGEST_WAIT
@@ -202,7 +203,7 @@ class BulkJob:
     async def _answer(self, index: int, id: str | int | None, messages: list[ChatMessage]) -> None:
         try:
             response = await self._dispatcher.run(
-                "generate", self._template.another(), messages, self._answer_one
+                GENERATE, self._template.another(), messages, self._answer_one
             )
         except Exception as error:
             self._finish(BulkResult(index, None, error, id))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from llmclient import codec, runtime
 from llmclient.calls.chat import Chat
+from llmclient.calls.options import CallKind
 from llmclient.chain.call import CallContext
 from llmclient.chain.run import Run, scope_for
 from llmclient.core.messages import ChatMessage
@@ -27,6 +28,7 @@ from llmclient.tenants.access import Access
 
 OperationName: TypeAlias = Literal["generate", "embed", "rerank", "count_tokens", "list_models"]
 
+CHECK = CallKind("check", list)
 _SHORTEST_KEY = 12  # A placeholder such as "ollama" or "lm-studio" is also an ordinary part of a request.
 
 

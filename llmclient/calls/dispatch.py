@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from llmclient import runtime
 from llmclient.calls.chat import Chat
 from llmclient.calls.diagnostics import preview
-from llmclient.calls.hooks import TAKE_TEXTS, Call, HookedCall, Hooks, own_options
-from llmclient.calls.lookup import EMBED_OPTIONS, LIST_OPTIONS, RERANK_OPTIONS
-from llmclient.calls.options import OPTIONS
+from llmclient.calls.hooks import Call, HookedCall, Hooks, own_options
+from llmclient.calls.options import GENERATE, CallKind
 from llmclient.calls.streaming import ChatRun, Source
 from llmclient.chain.call import CallContext, Services
 from llmclient.chain.run import Run
 from llmclient.core.messages import ChatMessage
 from llmclient.core.response import Note, Preview, Response
-from llmclient.core.settings import Option, read_options
+from llmclient.core.settings import read_options
 from llmclient.errors import ConfigurationError, LlmError
 from llmclient.targets.chains import ChainSelector
 
@@ -24,12 +23,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Perform: TypeAlias = Callable[[CallContext, Any], Awaitable[T]]  # Takes the call's messages or texts.
-
-_OPTIONS: dict[str, Mapping[str, Option]] = {
-    "embed": EMBED_OPTIONS,
-    "rerank": RERANK_OPTIONS,
-    "list_models": LIST_OPTIONS,
-}
 
 
 class Postponed(Exception):
@@ -68,9 +61,9 @@ class Dispatcher:
                 job.cancel()
                 await job.join()
 
-    def context(self, operation: str, given: Mapping[str, Any], id: str = "") -> CallContext:
+    def context(self, kind: CallKind, given: Mapping[str, Any], id: str = "") -> CallContext:
         """Check a call's keywords, and choose its chain."""
-        options = read_options(given, _OPTIONS.get(operation, OPTIONS))
+        options = read_options(given, kind.options)
         call = CallContext(self._services, self._chains.choose(options), options, self._defaults, id)
         call.given = given
         return call
@@ -97,11 +90,11 @@ class Dispatcher:
             return None
         return self._cache
 
-    async def run(self, operation: str, call: CallContext, subject: Sequence[Any], perform: Perform[T]) -> T:
+    async def run(self, kind: CallKind, call: CallContext, subject: Sequence[Any], perform: Perform[T]) -> T:
         """Return the result of a call that does not stream. `subject` is its messages or texts."""
-        if (hooked := self.hooked(operation, call, subject)) is not None:
+        if (hooked := self.hooked(kind, call, subject)) is not None:
             return await self.run_hooked(hooked, perform)
-        result: T = await self._perform(operation, call, subject, perform, None)
+        result: T = await self._perform(kind, call, subject, perform, None)
         return result
 
     async def run_hooked(self, hooked: HookedCall, perform: Perform[T]) -> T:
@@ -112,7 +105,7 @@ class Dispatcher:
                 result = await hooked.after(result)
             else:
                 subject = hooked.subject()
-                result = await self._perform(hooked.call.operation, hooked.context, subject, perform, hooked)
+                result = await self._perform(hooked.kind, hooked.context, subject, perform, hooked)
         except Postponed:
             raise
         except BaseException as error:
@@ -125,7 +118,7 @@ class Dispatcher:
         return result
 
     def stream(self, call: CallContext, messages: list[ChatMessage]) -> Source:
-        hooked = self.hooked("generate", call, messages, stream=True)
+        hooked = self.hooked(GENERATE, call, messages, stream=True)
         self.check_budget(call.options)
         if hooked is None and self.cache_for(call) is None:
             return ChatRun(Chat(call, messages, streaming=True))
@@ -135,7 +128,7 @@ class Dispatcher:
 
     def preview(self, call: CallContext, messages: list[ChatMessage], stream: bool) -> list[Preview]:
         notes: tuple[Note, ...] = ()
-        if (hooked := self.hooked("generate", call, messages, stream, preview=True)) is not None:
+        if (hooked := self.hooked(GENERATE, call, messages, stream, preview=True)) is not None:
             answer, notes = hooked.before_preview()
             call, messages = hooked.context, hooked.subject()
             if answer is not None:
@@ -146,15 +139,15 @@ class Dispatcher:
 
     async def _perform(
         self,
-        operation: str,
+        kind: CallKind,
         call: CallContext,
         subject: Sequence[Any],
         perform: Perform[Any],
         hooked: HookedCall | None,
     ) -> Any:
-        if call.tenant is not None and operation not in ("count_tokens", "list_models"):
+        if call.tenant is not None and kind.billed:
             self.check_budget(call.options)
-        if operation == "generate" and (cache := self.cache_for(call)) is not None:
+        if kind is GENERATE and (cache := self.cache_for(call)) is not None:
             if call.is_paid_for:
                 call.policy["response_cache"] = "refresh"
             return await cache.generate(call, list(subject), perform, hooked)
@@ -163,7 +156,7 @@ class Dispatcher:
 
     def hooked(
         self,
-        operation: str,
+        kind: CallKind,
         context: CallContext,
         subject: Sequence[Any],
         stream: bool = False,
@@ -172,16 +165,16 @@ class Dispatcher:
         """The call as the hooks will see it, or None if there are none."""
         if not self.hooks.all:
             return None
-        messages, texts = ((), tuple(subject)) if operation in TAKE_TEXTS else (tuple(subject), ())
+        messages, texts = ((), tuple(subject)) if kind.takes_texts else (tuple(subject), ())
         options = own_options(context.given)
         call = Call(
-            context.id, operation, messages, texts, options, context.tenant, context.metadata, stream, preview
+            context.id, kind.name, messages, texts, options, context.tenant, context.metadata, stream, preview
         )
-        return HookedCall(self.hooks, call, context, self._context_after_hook)
+        return HookedCall(self.hooks, kind, call, context, self._context_after_hook)
 
-    def _context_after_hook(self, call: Call) -> CallContext:
+    def _context_after_hook(self, kind: CallKind, call: Call) -> CallContext:
         given = {"tenant": call.tenant, "metadata": call.metadata, **call.options}
-        context = self.context(call.operation, given, call.id)
+        context = self.context(kind, given, call.id)
         if call.stream:
             self.check_budget(context.options)
         return context

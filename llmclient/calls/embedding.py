@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from llmclient import errors
 from llmclient.calls.chat import TEMPLATE_TOKENS, TURN_TOKENS
-from llmclient.calls.lookup import CountText, Lookup, list_models
+from llmclient.calls.lookup import CountText, EmbedOptions, Lookup, list_models, options_of
+from llmclient.calls.options import CallKind
 from llmclient.chain.call import CallContext
 from llmclient.chain.operation import Estimate, PreparedRequest
 from llmclient.chain.run import Run
 from llmclient.core.messages import text_bytes
 from llmclient.core.response import NO_USAGE, Embeddings, Usage
+from llmclient.core.settings import BOOLEAN, COUNT, Option
 from llmclient.errors import ContextLengthError, LlmError, ProviderError
 from llmclient.extras import needs_extra
 from llmclient.providers.decoder import malformed
@@ -25,6 +27,12 @@ from llmclient.providers.report import ReplyReport, check_prompt_was_read
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
 
+EMBED = CallKind(
+    "embed",
+    Embeddings,
+    options_of(EmbedOptions, dimensions=Option(COUNT), array=Option(BOOLEAN)),
+    takes_texts=True,
+)
 _TOO_MANY = re.compile(r"batch|too many (inputs|tokens)|per.request|array length|at most \d+ (items|inputs)")
 
 

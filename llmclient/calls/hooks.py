@@ -10,28 +10,18 @@ from msgspec.structs import replace
 
 from llmclient import runtime
 from llmclient.callbacks import call_in_caller, notify_caller
+from llmclient.calls.options import CallKind
 from llmclient.chain.call import CallContext
 from llmclient.core.messages import ChatMessage, Text, final_text, map_text
 from llmclient.core.output import Mismatch
-from llmclient.core.plain import EMPTY, FrozenDict, PlainData
+from llmclient.core.plain import EMPTY, FrozenDict
 from llmclient.core.prompt import read_prompt, to_messages
-from llmclient.core.response import Attempt, Embeddings, Note, Reranking, Response
+from llmclient.core.response import Attempt, Note, Response
 from llmclient.core.settings import nearest
 from llmclient.errors import ConfigurationError, LlmError, OutputValidationError, ProviderError
 from llmclient.tenants.tenant import Tenant
 
 _METHODS = ("before", "event", "after", "ended")
-_RESULTS: dict[str, type] = {
-    "generate": Response,
-    "embed": Embeddings,
-    "rerank": Reranking,
-    "count_tokens": int,
-    "list_models": list,
-    "check": list,
-    "batch_status": PlainData,
-    "batch_cancel": PlainData,
-}
-TAKE_TEXTS = ("embed", "rerank")  # The other operations take messages.
 _OWN_FIELDS = ("tenant", "metadata")
 _CLOSING_SECONDS = 5.0
 
@@ -148,19 +138,20 @@ class HookedCall:
     def __init__(
         self,
         hooks: Hooks,
+        kind: CallKind,
         call: Call,
         context: CallContext,
-        new_context: Callable[[Call], CallContext],
+        new_context: Callable[[CallKind, Call], CallContext],
     ) -> None:
         self.call, self.context = call, context
-        self.hooks = hooks
+        self.hooks, self.kind = hooks, kind
         self._given_messages = call.messages
         self._new_context = new_context
 
     def subject(self) -> list[Any]:
         """The texts or the messages to send. A hook's messages must ask something, as a caller's must."""
         messages = self.call.messages
-        if self.call.operation in TAKE_TEXTS:
+        if self.kind.takes_texts:
             return list(self.call.texts)
         return list(messages) if messages is self._given_messages else read_prompt(messages)
 
@@ -261,15 +252,15 @@ class HookedCall:
             self.call.tenant,
             self.call.metadata,
         ):
-            earlier, self.context = self.context, self._new_context(value)
+            earlier, self.context = self.context, self._new_context(self.kind, value)
             self.context.is_paid_for = earlier.is_paid_for
             value = replace(value, tenant=self.context.tenant, metadata=self.context.metadata)
         self.call = replace(value, options=own_options(value.options))
 
     def _checked(self, hook: Hook, method: str, value: Any, wanted: str) -> Any:
         # A guard that returns False means to refuse, and that must not pass for a count.
-        if isinstance(value, bool) or not isinstance(value, _RESULTS[self.call.operation]):
-            result = f"the result of {self.call.operation}, which is {_RESULTS[self.call.operation].__name__}"
+        if isinstance(value, bool) or not isinstance(value, self.kind.result):
+            result = f"the result of {self.call.operation}, which is {self.kind.result.__name__}"
             raise wrong_return(hook, method, value, f"{wanted} or {result}; or raise")
         return self.with_output(value) if isinstance(value, Response) else value
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from llmclient import codec
-from llmclient.calls.options import OPTIONS
+from llmclient.calls.options import OPTIONS, CallKind
 from llmclient.chain.call import CallContext
 from llmclient.chain.exchange import Exchange
 from llmclient.chain.operation import Operation, PreparedRequest
@@ -16,7 +16,7 @@ from llmclient.chain.run import Run
 from llmclient.core.messages import ChatMessage
 from llmclient.core.policies import Timeouts
 from llmclient.core.response import ModelInfo, Usage
-from llmclient.core.settings import BOOLEAN, COUNT, Option, merge
+from llmclient.core.settings import Option, merge
 from llmclient.errors import InvalidResponseError, ProviderError
 from llmclient.providers import verbatim
 from llmclient.providers.base import translate
@@ -59,12 +59,13 @@ class EmbedOptions(RerankOptions, total=False):
     response_cache: bool | Literal["refresh"] | None
 
 
-LIST_OPTIONS = {name: OPTIONS[name] for name in ListOptions.__annotations__}
-RERANK_OPTIONS = {name: OPTIONS[name] for name in RerankOptions.__annotations__} | {"top_n": Option(COUNT)}
-EMBED_OPTIONS = {name: OPTIONS[name] for name in EmbedOptions.__annotations__} | {
-    "dimensions": Option(COUNT),
-    "array": Option(BOOLEAN),
-}
+def options_of(keywords: type, **own: Option) -> dict[str, Option]:
+    """The options that a TypedDict names, and those that only one call has."""
+    return {name: OPTIONS[name] for name in keywords.__annotations__} | own
+
+
+COUNT_TOKENS = CallKind("count_tokens", int, billed=False)
+LIST_MODELS = CallKind("list_models", list, options_of(ListOptions), billed=False)
 
 
 class Lookup(Operation[T]):

@@ -1,7 +1,7 @@
 """The options of a call. `core.settings` says how an option is declared."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from llmclient.chain.recovery import OnInterrupt
 from llmclient.core.output import read_output
@@ -122,3 +122,16 @@ OPTIONS = {
     # It is a keyword of its own in each signature, so that the response has its type.
     "output": Option(read_output, "The type or schema of [typed output](typed-output.md)"),
 }
+
+
+class CallKind(NamedTuple):
+    """What the dispatcher and the hooks need to know of one of the client's methods."""
+
+    name: str  # A hook sees it as `call.operation`.
+    result: type
+    options: Mapping[str, Option] = OPTIONS
+    takes_texts: bool = False  # And not messages.
+    billed: bool = True
+
+
+GENERATE = CallKind("generate", Response)

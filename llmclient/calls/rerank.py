@@ -8,20 +8,22 @@ import msgspec
 from llmclient import codec
 from llmclient.calls.chat import TEMPLATE_TOKENS
 from llmclient.calls.embedding import read_texts
-from llmclient.calls.lookup import Lookup
+from llmclient.calls.lookup import Lookup, RerankOptions, options_of
+from llmclient.calls.options import CallKind
 from llmclient.chain.call import CallContext
 from llmclient.chain.operation import Estimate, PreparedRequest
 from llmclient.chain.run import Run
 from llmclient.core.messages import text_bytes
 from llmclient.core.prices import dollars
 from llmclient.core.response import RankedDocument, Reranking, Usage
-from llmclient.core.settings import merge
+from llmclient.core.settings import COUNT, Option, merge
 from llmclient.errors import BAD_ANSWER, InvalidRequestError
 from llmclient.providers.decoder import malformed, reader
 from llmclient.providers.report import ReplyReport
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
 
+RERANK = CallKind("rerank", Reranking, options_of(RerankOptions, top_n=Option(COUNT)), takes_texts=True)
 _VENDORS = ("cohere", "voyage", "openrouter", "vllm", "llamacpp")
 _COHERE_CUTS_AT = 4096  # Tokens of a document, unless it is given a higher figure.
 

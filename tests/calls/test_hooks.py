@@ -65,7 +65,17 @@ ARGUMENTS = {
     "check": (),
 }
 # A new public method must be added to one list or the other.
-SEND_NOTHING = {"health", "spend", "override", "defaults", "from_env", "from_config", "close", "aclose"}
+SEND_NOTHING = {
+    "health",
+    "members",
+    "spend",
+    "override",
+    "defaults",
+    "from_env",
+    "from_config",
+    "close",
+    "aclose",
+}
 SEND_NOTHING |= {"open_batch"}  # The job's own calls are walked through below.
 
 

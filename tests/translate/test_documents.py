@@ -25,7 +25,6 @@ from tests.support.canned import canned
 from tests.support.checkers import problems
 from tests.support.converse import BEDROCK
 from tests.support.formats import ANTHROPIC, CHAT
-from tests.support.hooks import CHAT
 from tests.support.scripted import PDF, preview, says, turns, user
 
 TIDES = Document(
