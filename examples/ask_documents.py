@@ -8,6 +8,7 @@ Embedding finds the passages that may matter, reranking picks the best, and the 
 
 import argparse
 import asyncio
+import codecs
 import math
 import sys
 import textwrap
@@ -22,14 +23,19 @@ def read_passages(folder: Path) -> list[tuple[str, str]]:
     """Each paragraph of each file, with the file's name."""
     passages = []
     for path in sorted(folder.rglob("*")):
-        if path.suffix.lower() in (".txt", ".md") and path.is_file():
-            try:
-                text = path.read_text(encoding="utf-8-sig")
-            except UnicodeDecodeError:
-                sys.exit(f"{path} is not UTF-8: save it as that")
-            for paragraph in text.split("\n\n"):
-                pieces = textwrap.wrap(paragraph, PASSAGE_LENGTH)
-                passages += [(str(path.relative_to(folder)), piece) for piece in pieces]
+        name = path.relative_to(folder)
+        if not path.is_file() or any(part.startswith(".") for part in name.parts):
+            continue
+        if path.suffix.lower() not in (".txt", ".md"):
+            print(f"Left out, since it is not .txt or .md: {name}", file=sys.stderr)
+            continue
+        is_wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            text = path.read_text(encoding="utf-16" if is_wide else "utf-8-sig")
+        except UnicodeDecodeError:
+            sys.exit(f"{path} is not UTF-8: save it as that")
+        for paragraph in text.split("\n\n"):
+            passages += [(str(name), piece) for piece in textwrap.wrap(paragraph, PASSAGE_LENGTH)]
     return passages
 
 

@@ -211,6 +211,8 @@ class OutputValidationError(LlmError):
 class BudgetExceededError(LlmError):
     """What is left of the tenant's budget does not cover the call, or cannot be checked. Nothing was sent."""
 
+    partial: Response[Any] | None = None  # If a turn had paused: what had been paid for by then.
+
     def __init__(
         self,
         message: str,

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -26,13 +26,14 @@ from llmclient.core.messages import (
     text_bytes,
 )
 from llmclient.core.output import Mismatch, Output
-from llmclient.core.provider_tools import ProviderTool
+from llmclient.core.provider_tools import ProviderTool, WebSearch
 from llmclient.core.response import NO_USAGE, Note, Response
 from llmclient.core.secrets import body_secrets, mask_body
 from llmclient.core.tools import tool_bytes
 from llmclient.core.verbatim import Verbatim
 from llmclient.errors import (
     BadRequestError,
+    BudgetExceededError,
     LlmError,
     OutputValidationError,
     ProviderError,
@@ -133,9 +134,9 @@ class Chat(Operation[Response[Any]]):
                 request.note("setting_dropped", f"{name} was left out: this is no agent gateway")
         return request, body
 
-    async def stage(self, access: Access) -> Access:
+    async def stage(self, access: Access, check: Callable[[], Awaitable[None]]) -> Access:
         assert self._uploads is not None
-        return await self._uploads.upload(access, check=lambda: self.translate(access))
+        return await self._uploads.upload(access, check)
 
     def prepare(self, access: Access, allowance: float = math.inf) -> PreparedRequest:
         provider = access.target.provider
@@ -218,6 +219,14 @@ class Chat(Operation[Response[Any]]):
         )
         self.partial = response if self.streaming else self.partial
         return True
+
+    def explain(self, error: BudgetExceededError) -> None:
+        if error.code == "budget" and any(
+            [isinstance(t, WebSearch) for t in self.call.policy.get("tools", ())]
+        ):
+            error.args = (f"{error}. That includes its searches, which WebSearch(max_uses=) limits",)
+        if self._pause is not None and not self.streaming:  # A stream has its own `partial`.
+            error.partial = replace(self._pause.response, attempts=error.attempts)
 
     def start_afresh(self) -> None:
         self._pause = self._continued = None

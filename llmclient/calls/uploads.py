@@ -87,14 +87,14 @@ class Uploads:
 
         return [map_media(message, refer) for message in self._messages] if large else self._messages
 
-    async def upload(self, access: Access, check: Callable[[], object]) -> Access:
+    async def upload(self, access: Access, check: Callable[[], Awaitable[None]]) -> Access:
         """Upload what this provider lacks. `check` raises if it could not take the call anyway."""
         target = access.target
         if not (large := self._too_large(target)):
             return access
         for data in large:
             await anyio.to_thread.run_sync(self._digest, data)
-        check()
+        await check()
         if callable(function := access.key):  # It may give another account's key the next time.
             deadline = min(self._call.deadline, runtime.current().now() + target.deadlines.plain)
             try:

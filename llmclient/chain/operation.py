@@ -1,7 +1,7 @@
 """What the chain needs to know of a kind of call: chat, embedding, counting, listing or one yet to come."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
@@ -9,7 +9,7 @@ import msgspec
 from llmclient.chain.call import CallContext
 from llmclient.core.events import Event
 from llmclient.core.response import Note
-from llmclient.errors import LlmError
+from llmclient.errors import BudgetExceededError, LlmError
 from llmclient.providers.report import ReplyReport
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
@@ -119,10 +119,11 @@ class Operation(Generic[T]):
         """The options that shape this provider's request."""
         return {}
 
-    async def stage(self, access: Access) -> Access:
+    async def stage(self, access: Access, check: Callable[[], Awaitable[None]]) -> Access:
         """Put in place what the request will refer to, and return the access to send it with.
 
-        Raises `ProviderError` for the provider to be passed over.
+        Await `check` before any such work: it raises if the request could not be sent anyway. Raise
+        `ProviderError` for the provider to be passed over.
         """
         return access
 
@@ -150,6 +151,9 @@ class Operation(Generic[T]):
     def answered(self, exchange: "Exchange", result: T) -> T:
         """The attempt is closed and recorded. Give the final result."""
         return result
+
+    def explain(self, error: BudgetExceededError) -> None:
+        """The run is about to end with this error. Add what the caller needs to know."""
 
     def amend(self, exchange: "Exchange", error: LlmError) -> bool:
         """Change this provider's next request so that it may not fail so again. Say if it was changed."""

@@ -23,6 +23,7 @@ caller's own code runs there. And an attempt lets go of its permit and its socke
 
 import contextlib
 import enum
+import functools
 import math
 from collections import deque
 from copy import copy
@@ -240,6 +241,7 @@ class Run(Generic[T]):
                     if self._lanes > 1:  # No room for a hedge is no reason to give up the open attempt.
                         return None
                     error.attempts = tuple(self._call.attempts)
+                    self.operation.explain(error)
                     raise
                 except BaseException:
                     self._plan.put_back(target)  # It lost a race, and the winner may yet fail.
@@ -263,7 +265,7 @@ class Run(Generic[T]):
             engines = call.services.engines if access.is_trusted else call.services.guarded_engines
             engine = target.provider.engine or engines.peek(loop) or await engines.open(loop)
             if operation.needs_staging:
-                access = await operation.stage(access)
+                access = await operation.stage(access, functools.partial(self._rehearse, access, last_resort))
             exchange = await self._admit(loop, access, last_resort)
         except Deferred as deferred:
             self._deferred += ((target, self._skipped(target, deferred.reason)),)
@@ -288,6 +290,14 @@ class Run(Generic[T]):
             self._give_up(exchange, "lost" if self._has_winner else "cancelled")
             raise
         return exchange
+
+    async def _rehearse(self, access: Access, last_resort: bool) -> None:
+        """Raise if the request is one that cannot be sent or paid for. This uses none of a rate limit."""
+        wanted = self._permit_request(access, self.operation.prepare(access), last_resort)
+        timeout = min(self._call.deadline - runtime.current().now(), access.target.deadlines.plain)
+        gate, unmetered = self._call.services.gate, replace(wanted.scope, meters=())
+        permit = await gate.enter(replace(wanted, scope=unmetered), timeout)
+        gate.leave(permit, AttemptResult("neutral", 0))
 
     async def _admit(self, loop: runtime.Runtime, access: Access, last_resort: bool) -> Exchange:
         """Prepare the request, and wait for a permit to send it."""

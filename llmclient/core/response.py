@@ -1,7 +1,7 @@
 """What calls give back."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from datetime import datetime
 from decimal import Decimal
@@ -12,7 +12,7 @@ import msgspec
 from llmclient import codec, errors
 from llmclient.core.citations import Citation
 from llmclient.core.http import Headers
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content
+from llmclient.core.messages import ChatMessage, Part, Reasoning, Text, ToolCall, as_content, map_text
 from llmclient.core.output import Mismatch, read_output
 from llmclient.core.plain import EMPTY, FrozenDict, PlainData, RawReply, fields_of
 from llmclient.core.prices import Bill, PriceSource
@@ -207,6 +207,10 @@ class Response(PlainData, Generic[T_co], frozen=True):
             if self.finish_reason == "tool_calls" and not message.tool_calls:
                 fields.setdefault("finish_reason", "stop")
         return msgspec.structs.replace(self, **fields)
+
+    def map_text(self, change: Callable[[str], str]) -> "Response[Any]":
+        """A copy in which `change` has been applied to the text, reasoning, calls, searches and sources."""
+        return self.replace(message=map_text(self.message, change))
 
     @property
     def raw(self) -> Any:

@@ -3,6 +3,7 @@
 import html
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import cached_property
 
@@ -19,6 +20,10 @@ _TAG = re.compile(r"""<cite (?=id|quote)(.*?["'\u201d\d])\s*(/?)>""", re.DOTALL 
 _ID = re.compile(r"""^id\s*=\s*\W?(\d{1,9})\W?|\sid\s*=\s*\W?(\d{1,9})\W?$""", re.IGNORECASE)
 _QUOTE = re.compile(r"""\s*quote\s*=\s*["'\u201c](.*)["'\u201d]\s*""", re.DOTALL | re.IGNORECASE)
 _SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s|$)|[\u3002\uff01\uff1f]|$)", re.MULTILINE)
+_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u9fff]"  # Thai, Lao, Chinese and Japanese put no space between words.
+_INSIDE_WORD = re.compile(rf"(?<={_LETTER})(?={_LETTER})|(?<=\d)(?=[.,]\d)|(?<=\d[.,])(?=\d)")
+_MID_SENTENCE = re.compile(r"[\w,] *\Z")  # "Safe to drink" says the opposite of "It is not safe to drink".
+_MOST_PLACES = 1000
 _SHORTEST_COPY = 24  # Bytes. A shorter sentence may be in a document by chance.
 _MOST_SENTENCES = 200
 # Models straighten these as they copy.
@@ -26,7 +31,7 @@ _STRAIGHT = str.maketrans('\u2018\u2019\u201c\u201d"\u2010\u2011\u2013\u2014', "
 
 
 def _folded(text: str) -> str:
-    return " ".join(text.translate(_STRAIGHT).lower().split())
+    return " ".join(unicodedata.normalize("NFC", text).translate(_STRAIGHT).lower().split())
 
 
 class _Source:
@@ -41,16 +46,33 @@ class _Source:
     def _words(self) -> list[tuple[int, int]]:
         return [word.span() for word in re.finditer(r"\S+", self._text)]
 
-    def find(self, quote: str) -> str | None:
+    def find(self, quote: str, begins_sentence: bool) -> str | None:
         """The document's own words for a quote, which may differ in case, spacing and punctuation marks."""
         if not any(map(str.isalnum, quote)):
             return None
-        if quote in self._text:
+        if _find_whole(self._text, quote, begins_sentence) is not None:
             return quote
-        if (at := self._folded.find(wanted := _folded(quote))) < 0:
+        if (at := _find_whole(self._folded, wanted := _folded(quote), begins_sentence)) is None:
             return None
         first = self._folded.count(" ", 0, at)
         return self._text[self._words[first][0] : self._words[first + wanted.count(" ")][1]]
+
+
+def _find_whole(text: str, quote: str, begins_sentence: bool) -> int | None:
+    """Where a quote is, unless it cuts a word or a number: "safe" is not in "unsafe", nor 10 in 10,000."""
+    at = -1
+    for _ in range(_MOST_PLACES):
+        if (at := text.find(quote, at + 1)) < 0:
+            break
+        if _is_inside_word(text, at) or _is_inside_word(text, at + len(quote)):
+            continue
+        if not (begins_sentence and _MID_SENTENCE.search(text, max(0, at - 4), at)):
+            return at
+    return None
+
+
+def _is_inside_word(text: str, at: int) -> bool:
+    return _INSIDE_WORD.match(text, at) is not None
 
 
 class Quotes:
@@ -117,7 +139,7 @@ class Quotes:
             if text_bytes(claim := sentence[0].strip()) < _SHORTEST_COPY:
                 continue
             for number in range(len(self._request.documents)):
-                if words := self._check(number, claim):
+                if words := self._check(number, claim, begins_sentence=True):
                     self._found(replace(cited(self._request, number), quote=words), claim, sentence.start())
                     break
 
@@ -149,9 +171,11 @@ class Quotes:
                 "citation_unverified", "a citation was left out: its quote is not in its document"
             )
 
-    def _check(self, number: int, quote: str) -> str | None:
+    def _check(self, number: int, quote: str, begins_sentence: bool = False) -> str | None:
         documents = self._request.documents
         if not 0 <= number < len(documents) or not isinstance(text := documents[number].content, str):
             return None
         source = self._sources.setdefault(number, _Source(text))
-        return source.find(quote) or source.find(html.unescape(quote).replace('\\"', '"'))
+        return source.find(quote, begins_sentence) or source.find(
+            html.unescape(quote).replace('\\"', '"'), begins_sentence
+        )

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from llmclient import (
     ChatMessage,
     ConfigurationError,
+    Document,
     InvalidRequestError,
     LlmClient,
     LlmError,
@@ -436,3 +437,12 @@ async def test_a_hook_cannot_shift_texts_against_their_results():
     client = LlmClient(fake_of(), hooks=[Hook(before=lambda call: call.replace(texts=call.texts[1:]))])
     with pytest.raises(ConfigurationError, match="number of texts"):
         await client.embed(["a", "b"])
+
+
+async def test_a_responses_map_text_reaches_its_sources(serve, stream):
+    hook = Hook(after=lambda call, response: response.map_text(hide))
+    client = LlmClient(
+        CHAT.provider(serve(CHAT.answer('<cite id="1" quote="the secret">Yes</cite>'))), hooks=[hook]
+    )
+    response = await ask(client, [ChatMessage("user", [Document("Keep the secret."), "Well?"])], stream)
+    assert response.citations[0].quote == "the ***" and "secret" not in json.dumps(response.to_dict())

@@ -5,9 +5,12 @@ import os
 import pytest
 
 from llmclient import (
+    Budget,
+    BudgetExceededError,
     ChatMessage,
     LlmClient,
     Media,
+    MemoryState,
     ResponseCache,
     Tenant,
     ToolCall,
@@ -152,3 +155,14 @@ async def test_the_response_cache_tells_two_files_apart(serve, tmp_path):
         False,
         True,
     ]
+
+
+async def test_nothing_is_uploaded_for_a_call_that_the_budget_does_not_cover(serve):
+    server = serve(files_api(ANTHROPIC))
+    client = LlmClient(limited(ANTHROPIC, server), state=MemoryState(), defaults={"upload": True})
+    with pytest.raises(BudgetExceededError):
+        await client.generate(turn(pdf()), tenant=Tenant("a", budget=Budget(tokens=100)))
+    assert server.requests == []
+    rich = Tenant("b", budget=Budget(tokens=100_000))
+    response = await client.generate(turn(pdf()), tenant=rich)
+    assert (await client.spend(rich)).tokens == response.usage.total_tokens

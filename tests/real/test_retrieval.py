@@ -36,7 +36,8 @@ async def test_the_document_that_answers_is_first(reranker):
 
 def test_the_example_answers_from_a_folder(reranker, llama, tmp_path):
     for name, text in FILES.items():
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text(text, "utf-16" if name == "ferry.txt" else "utf-8")
+    (tmp_path / "._ferry.txt").write_bytes(b"\x00\x05\x16\x07\xff")
     with LlamaServer(converted(EMBEDDER), "--embeddings", "-c", "512") as embedder:
         # All three are llama.cpp. Each goes by another vendor's name, since a name has one URL variable.
         servers = {"LMSTUDIO": embedder, "VLLM": reranker, "LLAMACPP": llama}

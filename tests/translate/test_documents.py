@@ -157,3 +157,24 @@ async def test_with_no_tags_a_sentence_that_was_copied_is_cited(serve, stream):
     )
     response = await ask(client, [ChatMessage("user", [*documents, "When?"])], stream)
     assert response.citations == [Citation(5, 38, None, "Ferry", "The ferry to Mull\nleaves at noon.", 1)]
+
+
+@pytest.mark.parametrize(
+    ("document", "said", "quotes"),
+    [
+        ("It is unsafe to drink.", '<cite id="1" quote="safe to drink">Yes</cite>', []),
+        (
+            "The fee is 1000, or 10,500.",
+            '<cite id="1" quote="is 10">A</cite><cite id="1" quote="or 10">B</cite>',
+            [],
+        ),
+        ("It is not safe to drink without boiling.", "Safe to drink without boiling.", []),
+        ("Unsafe here, but safe there.", '<cite id="1" quote="safe">A</cite>', ["safe"]),
+        ("A cafe\u0301 opens.", '<cite id="1" quote="caf\u00e9 opens">A</cite>', ["cafe\u0301 opens."]),
+        ("満潮は六時です。", '<cite id="1" quote="六時">A</cite>', ["六時"]),
+    ],
+)
+async def test_a_quote_must_be_whole_words(serve, document, said, quotes):
+    client = LlmClient(CHAT.provider(serve(CHAT.answer(said))))
+    response = await client.generate([ChatMessage("user", [Document(document), "Well?"])])
+    assert [citation.quote for citation in response.citations] == quotes
