@@ -8,7 +8,9 @@ __version__ = VERSION
 
 # `__init__.pyi` lists the exports. Each is imported on first use, so a program loads only what it needs.
 __getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__all__.remove("RedisState")  # `from llmclient import *` must work without the `redis` extra.
+# `from llmclient import *` must work with no extras.
+__all__.remove("RedisState")
+__all__.remove("gateway_app")
 
 
 def __dir__() -> list[str]:

@@ -117,7 +117,8 @@ from .formats.gemini import Gemini as Gemini
 from .formats.ollama import Ollama as Ollama
 from .formats.openai_chat import OpenAIChat as OpenAIChat
 from .formats.openai_responses import OpenAIResponses as OpenAIResponses
-from .gateway import gateway_app as gateway_app
+from .gateway.app import gateway_app as gateway_app
+from .gateway.transport import GatewayTransport as GatewayTransport
 from .providers.base import Provider as Provider
 from .providers.decoder import Decoder as Decoder
 from .providers.vendors import Vendor as Vendor

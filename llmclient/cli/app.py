@@ -12,13 +12,15 @@ from llmclient import LlmError, __version__
 from llmclient.cli import terminal
 from llmclient.cli.batch import batch
 from llmclient.cli.commands import ask, chat, check, models, preview
+from llmclient.cli.serving import keys, serve
 
 # click's `UsageError`. Later versions of typer keep their own copy of click, under a private name.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (ask, chat, check, preview, models, batch):
+for command in (ask, chat, check, preview, models, batch, serve):
     app.command()(command)
+app.add_typer(keys, name="keys")
 
 
 def _version(asked: bool) -> None:

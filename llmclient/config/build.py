@@ -30,8 +30,22 @@ def client_keywords(
     `source` is "file" or "environment", and `name` formats a key's path as that source spells it. A key that
     is overridden is still validated, but its value is built only if something needs it.
     """
+    return _validated(data, source, name, lambda config: _build(config, overrides))
+
+
+def route_chains(data: Mapping[str, Any], name: Callable[[KeyPath], str]) -> dict[str, Any]:
+    """Validate a file's data, and return the chain of each of its routes."""
+    return _validated(data, "file", name, _routes)
+
+
+def _validated(
+    data: Mapping[str, Any],
+    source: str,
+    name: Callable[[KeyPath], str],
+    build: Callable[[schema.Config], dict[str, Any]],
+) -> dict[str, Any]:
     try:
-        return _build(schema.Config.model_validate(data, context=source), overrides)
+        return build(schema.Config.model_validate(data, context=source))
     except ValidationError as error:
         problem = first_problem(error)
     except ConfigProblem as error:
@@ -42,13 +56,14 @@ def client_keywords(
 
 def _build(config: schema.Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
     made = {key: _value(value) for key, value in config.given().items() if key not in overrides}
-    made.pop("limits", None)
+    for key in ("limits", "routes", "keys"):
+        made.pop(key, None)
     limits = _value(config.limits)
     if "providers" in overrides:
         made["providers"] = _override_providers(config, overrides, limits)
     elif config.providers:
         with under_key("providers"):
-            made["providers"] = _entries(config.providers, limits)
+            made["providers"] = _entries(config.providers, limits, _provider)
     else:
         raise ConfigProblem("no provider is named; give one or more, such as 'ollama:qwen3:4b'", "providers")
     if isinstance(made.get("breaker"), bool):
@@ -72,6 +87,21 @@ def _build(config: schema.Config, overrides: Mapping[str, Any]) -> dict[str, Any
     return {**overrides, **made}
 
 
+def _routes(config: schema.Config) -> dict[str, Any]:
+    """A provider that a route names only by its model inherits the setup of one in `providers`."""
+    limits, chains = _value(config.limits), {}
+
+    def make(table: schema.ProviderTable, limits: Limits | None) -> Any:
+        if table.given().keys() == {"model"}:
+            return _override_providers(config, {"providers": table.model}, limits)
+        return _provider(table, limits)
+
+    for name, entries in (config.routes or {}).items():
+        with under_key("routes", name):
+            chains[name] = _entries(entries, limits, make)
+    return chains
+
+
 def _value(value: Any) -> Any:
     """The struct or dict that a table stands for. Any other value is returned as it is."""
     if isinstance(value, schema.Table) and value.builds is not None:
@@ -79,17 +109,17 @@ def _value(value: Any) -> Any:
     return value
 
 
-def _entries(entries: list[Any], limits: Limits | None) -> list[Any]:
+def _entries(entries: list[Any], limits: Limits | None, make: Callable[..., Any]) -> list[Any]:
     made: list[Provider | Pool] = []
     for index, entry in enumerate(entries):
         with under_key(index):
             if isinstance(entry, schema.PoolTable):
                 with under_key("pool"):
-                    members = _entries(entry.pool, limits)
+                    members = _entries(entry.pool, limits, make)
                 with under_key("weights"):
                     made.append(Pool(members, entry.weights))
             else:
-                made.append(_provider(entry, limits))
+                made.append(make(entry, limits))
     return made
 
 

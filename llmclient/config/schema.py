@@ -375,6 +375,28 @@ _Price = Annotated[
 ]
 
 
+class KeysTable(Table):
+    path: str
+
+
+def _check_routes(routes: dict[str, Any]) -> dict[str, Any]:
+    for name in routes:
+        if name == "default":
+            raise ConfigProblem("is the chain in `providers`; give this route another name", name)
+        if not name.isprintable() or not name.strip() or "," in name:
+            raise ConfigProblem("a route's name is printable text with no comma", name)
+    return routes
+
+
+def _as_chain(value: object) -> object:
+    if isinstance(value, dict) and not value.keys() & {"model", "pool"}:
+        raise ConfigProblem("must be a chain; put a name that has a dot in quotes")
+    return [value] if isinstance(value, dict) else _split_if_text(value)
+
+
+_Route = Annotated[list[Entry], Field(min_length=1), BeforeValidator(_as_chain)]
+
+
 class Config(Table):
     providers: Annotated[list[Entry], BeforeValidator(_split_if_text)] | None = None
     limits: LimitsTable | None = None  # For each provider that has none of its own.
@@ -390,6 +412,9 @@ class Config(Table):
     telemetry: bool | None = None
     hooks: Annotated[list[str], BeforeValidator(_split_if_text)] | None = None
     response_cache: CacheTable | None = None
+    # Only the gateway reads these two.
+    routes: Annotated[dict[str, _Route], AfterValidator(_check_routes)] | None = None
+    keys: KeysTable | None = None
 
 
 SECTIONS: dict[str, type[Table]] = {

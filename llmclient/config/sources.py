@@ -15,8 +15,9 @@ from llmclient.errors import ConfigurationError
 from llmclient.files import read_limited
 
 _PREFIX = "LLMCLIENT_"
+_ONLY_TABLES = ("limits", "defaults", "response_cache", "routes", "keys")
 _KEYS = [
-    *[(key,) for key in Config.model_fields if key not in ("limits", "defaults", "response_cache")],
+    *[(key,) for key in Config.model_fields if key not in _ONLY_TABLES],
     *[(name, key) for name, section in SECTIONS.items() for key in section.model_fields],
 ]
 VARIABLES = {_PREFIX + "_".join(key).upper(): key for key in _KEYS if key != ("defaults", "timeout")}
@@ -24,7 +25,9 @@ _NAMES: dict[KeyPath, str] = {key: name for name, key in VARIABLES.items()}
 _JSON_KEYS = ("providers", "prices", "allow_private_hosts", "stop")
 # These `LLMCLIENT_*` variables are not the client's. They belong to the command, to test suites, or to
 # Kubernetes, which sets some for a service whose name starts with "llmclient".
-_NOT_SETTINGS = re.compile(r"CONFIG|RECORDINGS|TEST_.+|(.+_)?(SERVICE_(HOST|PORT.*)|PORT(_\d+_.+)?)")
+_NOT_SETTINGS = re.compile(
+    r"CONFIG|SERVE_(KEY|ARGUMENTS)|RECORDINGS|TEST_.+|(.+_)?(SERVICE_(HOST|PORT.*)|PORT(_\d+_.+)?)"
+)
 
 
 def read_file(path: str | os.PathLike[str], /, **overrides: Any) -> dict[str, Any]:
@@ -33,10 +36,16 @@ def read_file(path: str | os.PathLike[str], /, **overrides: Any) -> dict[str, An
     Raises `ConfigurationError`, naming the file and the key, if the file cannot be read or a value is wrong.
     """
     name = os.fspath(path)
-    data = _load_toml(name)
-    for table in ("state", "response_cache"):
-        _anchor_path(data.get(table), name)
+    data = load_file(name)
     return client_keywords(data, overrides, "file", lambda key_path: f"{name}: {format_path(key_path)}")
+
+
+def load_file(path: str) -> dict[str, Any]:
+    """A file's data, not yet validated."""
+    data = _load_toml(path)
+    for table in ("state", "response_cache", "keys"):
+        _anchor_path(data.get(table), path)
+    return data
 
 
 def _anchor_path(table: object, config_path: str) -> None:
