@@ -27,6 +27,7 @@ with needs_extra("serve", "The gateway"):
     from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD = 64 * 1024
+_CLOSING_SECONDS = SEND_SECONDS + 1  # The application answers a slow body with a status first.
 _ARGUMENTS = "LLMCLIENT_SERVE_ARGUMENTS"  # Workers are new processes, and find the command's arguments here.
 _IDLE_SECONDS = 75  # Longer than a load balancer's, so that it is never sent a closing connection.
 
@@ -184,8 +185,7 @@ class _Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def _start_timer(self) -> None:
-        # A little later than the application's own limit, which answers with a status.
-        self._timer = self._timer or self.loop.call_later(SEND_SECONDS + 1, self.transport.abort)
+        self._timer = self._timer or self.loop.call_later(_CLOSING_SECONDS, self.transport.abort)
 
     def _stop_timer(self) -> None:
         if self._timer is not None:

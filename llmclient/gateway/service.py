@@ -281,8 +281,8 @@ class Visit:
         except errors.OutputValidationError as error:
             response = _unless_invalid(error)
         self._succeed(response)
-        reply = response.raw if SENT_VERBATIM in response.notes else None
-        if not dialect.is_reply(reply):
+        raw = response.raw if SENT_VERBATIM in response.notes else None
+        if (reply := dialect.copy_reply(raw) if type(raw) is dict else None) is None:
             response = _with_plain_output(response, reading)
             writer = dialect.writer(reading, response.model, lambda: response.message.parts)
             writer.start()

@@ -22,7 +22,7 @@ def encode(value: Any) -> bytes:
 
 def frame(data: bytes, name: str = "") -> bytes:
     """One server-sent event. A line break in JSON is only spacing, and would end the event's data."""
-    data = data.replace(b"\n", b" ")
+    data = data.replace(b"\n", b" ").replace(b"\r", b" ")
     return b"event: %s\ndata: %s\n\n" % (name.encode(), data) if name else b"data: %s\n\n" % data
 
 
@@ -115,6 +115,9 @@ class Copier:
             except codec.MALFORMED:
                 return
             name = kind if isinstance(kind, str) and kind.isprintable() else ""
+        self.pass_on(name, data)
+
+    def pass_on(self, name: str, data: bytes) -> None:
         if name in self.closing:
             self._held = frame(data, name)
         else:
@@ -140,8 +143,8 @@ class Dialect:
         """Take all the fields that have a translation."""
         raise NotImplementedError
 
-    def is_reply(self, raw: Any) -> bool:
-        """Whether a provider's whole reply can be passed on."""
+    def copy_reply(self, raw: dict[str, Any]) -> dict[str, Any] | None:
+        """A provider's whole reply as it is passed on, or None if it is not in this format after all."""
         raise NotImplementedError
 
     def error(self, refusal: Refusal) -> dict[str, Any]:

@@ -3,8 +3,6 @@
 import time
 from typing import Any
 
-import msgspec
-
 from llmclient import codec
 from llmclient.core import openai_shape
 from llmclient.core.messages import ChatMessage, Media
@@ -153,23 +151,44 @@ class ChatWriter(Writer):
             self.frames.append(frame(encode(chunk)))
 
 
-class _Chunk(msgspec.Struct):
-    choices: list[msgspec.Raw] | None = None
+def _mend(message: Any) -> None:
+    """Rewrite in OpenAI's own way what its SDKs misread in a message or a delta of another server."""
+    if type(message) is not dict:
+        return
+    if type(chunks := message.get("content")) is list:  # Mistral's, with its reasoning.
+        message["content"] = _joined(chunks)
+        if thought := "".join([_joined(chunk.get("thinking")) for chunk in chunks]):
+            message["reasoning_content"] = thought
+    for call in message.get("tool_calls") or ():
+        function = call.get("function") or {}
+        if type(arguments := function.get("arguments")) is dict:
+            function["arguments"] = codec.to_text(arguments)
+        elif arguments == "null" and function.get("name"):
+            function["arguments"] = "{}"
 
 
-_CHUNK = msgspec.json.Decoder(_Chunk)
+def _joined(chunks: Any) -> str:
+    return chunks if type(chunks) is str else "".join([chunk.get("text") or "" for chunk in chunks or ()])
 
 
 class ChatCopier(Copier):
+    _calls = 0
+
     def copy(self, name: str, data: bytes) -> None:
+        chunk = codec.decode(data, codec.OBJECT) if name in ("", "message") else None
+        if chunk is None:
+            return self.frames.append(frame(data, name))
         # The client always asks for the usage. A caller that did not may expect a choice in every chunk.
-        if not self.reading.wants_usage and not name:
-            try:
-                if not _CHUNK.decode(data).choices:
-                    return
-            except codec.MALFORMED:
-                pass  # The client has read it, more leniently.
-        self.frames.append(frame(data, name))
+        if not (choices := chunk.get("choices") or []) and not self.reading.wants_usage:
+            return
+        for choice in choices:
+            _mend(delta := choice.setdefault("delta", {}))
+            choice.setdefault("index", 0)
+            for call in (delta and delta.get("tool_calls")) or ():
+                self._calls += bool(call.get("id"))
+                call.setdefault("index", max(0, self._calls - 1))
+        chunk["object"], chunk["choices"] = "chat.completion.chunk", choices
+        self.frames.append(frame(encode(chunk)))
 
     def end(self, response: Response[Any]) -> None:
         self.frames.append(_DONE)
@@ -206,8 +225,10 @@ class Chat(Dialect):
             if name in reading.unknown:
                 reading.cannot_translate(f"`{name}`")
 
-    def is_reply(self, raw: Any) -> bool:
-        return type(raw) is dict and "choices" in raw
+    def copy_reply(self, raw: dict[str, Any]) -> dict[str, Any] | None:
+        for choice in raw.get("choices") or ():
+            _mend(choice.get("message"))
+        return raw if "choices" in raw else None
 
 
 CHAT = Chat()

@@ -205,8 +205,8 @@ class Messages(Dialect):
         if wanted := config.get("format") or reading.take("output_format", dict):
             reading.output(wanted.get("schema") if type(wanted) is dict else None)
 
-    def is_reply(self, raw: Any) -> bool:
-        return type(raw) is dict and "content" in raw
+    def copy_reply(self, raw: dict[str, Any]) -> dict[str, Any] | None:
+        return raw if "content" in raw else None
 
     def error(self, refusal: Refusal) -> dict[str, Any]:
         kind = _ERRORS.get(refusal.status) or (

@@ -1,5 +1,6 @@
 """OpenAI's Responses, as callers speak it."""
 
+from llmclient import codec
 import time
 from typing import Any
 
@@ -142,6 +143,8 @@ class ResponsesWriter(Writer):
             item = {"type": "function_call", "status": "in_progress", "call_id": call.id, "name": call.name}
             self._open("fc_", {**item, "arguments": ""})
             self._items[-1]["arguments"] = arguments = call.arguments_json
+            if call.arguments is None and response.finish_reason == "length":
+                self._items[-1]["status"] = "incomplete"
             self._emit("function_call_arguments.delta", **self._place, delta=arguments)
             self._emit("function_call_arguments.done", **self._place, name=call.name, arguments=arguments)
         self._close()
@@ -178,7 +181,7 @@ class ResponsesWriter(Writer):
             item["encrypted_content"] = self.sealer.seal(self.so_far()) or seals.MARK
             self._emit("reasoning_summary_text.done", **self._place, text=text)
             self._emit("reasoning_summary_part.done", **self._place, part=part)
-        if "status" in item:
+        if item.get("status") == "in_progress":
             item["status"] = "completed"
         self._emit("output_item.done", output_index=len(self._items) - 1, item=item)
         self._kind, self._pieces = None, []
@@ -192,6 +195,21 @@ class ResponsesWriter(Writer):
 
 class ResponsesCopier(Copier):
     closing = ("response.completed", "response.incomplete", "response.done")
+
+    def __init__(self, reading: Reading, dialect: Dialect) -> None:
+        super().__init__(reading, dialect)
+        self._finished: list[bytes] = []
+
+    def pass_on(self, name: str, data: bytes) -> None:
+        if name == "response.output_item.done":
+            self._finished.append(data)
+        elif name in self.closing:
+            # Some servers end with an empty `output`, which is where an SDK takes the answer from.
+            response = (event := codec.decode(data, codec.OBJECT)).get("response")
+            if type(response) is dict and not response.get("output"):
+                response["output"] = [codec.decode(it, codec.OBJECT).get("item") for it in self._finished]
+                data = encode(event)
+        super().pass_on(name, data)
 
 
 class Responses(Dialect):
@@ -225,8 +243,8 @@ class Responses(Dialect):
             elif name != "reasoning.encrypted_content":
                 reading.lose(f"include {name!r:.60}")
 
-    def is_reply(self, raw: Any) -> bool:
-        return type(raw) is dict and "output" in raw
+    def copy_reply(self, raw: dict[str, Any]) -> dict[str, Any] | None:
+        return raw if "output" in raw else None
 
     def error_frame(self, refusal: Refusal, place: int = 0) -> bytes:
         """OpenAI's SDKs raise for an event with `error`. Other callers wait for `response.failed`."""
