@@ -58,6 +58,18 @@ def provide(name: str, *requirements: str) -> str:
     return python
 
 
+def provide_node(name: str, *packages: str) -> str:
+    """A folder whose `node_modules` has these packages. Their install scripts are not run."""
+    folder, wanted = CACHE / name, "\n".join(packages)
+    stamp = folder / "installed.txt"
+    if not stamp.exists() or stamp.read_text(encoding="utf-8") != wanted:
+        print(f"installing {name}", file=sys.stderr)
+        folder.mkdir(parents=True, exist_ok=True)
+        _run("npm", "install", "--prefix", str(folder), "--ignore-scripts", "--no-audit", "--no-fund", *packages)
+        stamp.write_text(wanted, encoding="utf-8")
+    return str(folder)
+
+
 @contextlib.contextmanager
 def certificate() -> Iterator[tuple[str, dict[str, str]]]:
     """A file with a new key and certificate for 127.0.0.1, and the variables that make clients trust it."""

@@ -1,12 +1,14 @@
 """What is done with one input. Each target is a function, and another that gives its seeds."""
 
+import json
+from llmclient.gateway.service import Visit, read_routes
 import asyncio
 import atexit
 import contextlib
 import functools
 import pickle
 
-from fuzz import seeds
+from fuzz import requests, seeds
 from llmclient import (
     ChatMessage,
     InvalidRequestError,
@@ -122,11 +124,31 @@ def history(data):
             _client(seeds.WIRES[len(data) % len(seeds.WIRES)], []).preview(messages)
 
 
+def gateway(data):
+    """A caller's request is answered or refused in its format. It is never the gateway's own failure."""
+    path, wire = requests.PATHS[sum(data[:1]) % len(requests.PATHS)], seeds.WIRES[sum(data[1:2]) % 6]
+    client = _client(wire, [json.dumps(wire.whole('{"a": "b"}')).encode()])
+    visit = Visit(read_routes(client, None), "POST", path, {})
+
+    async def serve():
+        reply = await visit.open(data[2:])
+        while visit.has_more:
+            await visit.read()
+        await visit.aclose()
+        return reply
+
+    reply = _call(client, serve())
+    assert visit.status != 500, repr(visit.failure)
+    assert all(value.isascii() and value.isprintable() for _, value in reply.headers)
+    assert reply.status == 200 or json.loads(reply.body)["error"]["message"]
+
+
 _NAMES = zip("anthropic chat responses gemini ollama bedrock".split(), seeds.WIRES, strict=True)
 TARGETS = {
     **{n: (functools.partial(answer, wire), functools.partial(seeds.replies, wire)) for n, wire in _NAMES},
     "errors": (errors, seeds.errors),
     "lookups": (lookups, seeds.lookups),
+    "gateway": (gateway, requests.requests),
     "history": (history, seeds.histories),
     "framers": (framers, seeds.framed),
 }

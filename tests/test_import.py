@@ -34,3 +34,19 @@ def test_import_loads_nothing_heavy_and_opens_nothing():
 
 def test_every_exported_name_exists():
     assert [name for name in llmclient.__all__ if not hasattr(llmclient, name)] == []
+
+
+def test_a_star_import_needs_no_extra():
+    missing = "starlette uvicorn prometheus_client redis typer yaml mcp opentelemetry".split()
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({missing}))
+from llmclient import *
+try:
+    from llmclient import gateway_app
+except ConfigurationError as error:
+    print(GatewayTransport.__name__, error)
+"""
+    root = Path(llmclient.__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=root)
+    assert done.stdout.startswith("GatewayTransport The gateway needs the `serve` extra"), done.stderr

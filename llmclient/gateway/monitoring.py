@@ -44,7 +44,8 @@ class Monitor:
         for attempt in attempts:
             self._attempts.labels(attempt.provider, attempt.outcome).inc()
             usage += attempt.usage
-        cost = total_cost(attempts)
+        # The attempt that a caller's leaving cut short is charged to its budget, and is not among these.
+        cost = None if visit.status == 499 else total_cost(attempts)
         self._requests.labels(visit.endpoint, route, visit.status).inc()
         self._seconds.labels(visit.endpoint, route).observe(seconds)
         for direction, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):

@@ -59,7 +59,7 @@ def serve(config: str | None, providers: str | None, host: str, port: int, worke
             proxy_headers=False,
             timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=grace,
-            timeout_worker_healthcheck=60,
+            timeout_worker_healthcheck=15,
         )
         if workers == 1:
             uvicorn.Server(settings).run([listener])

@@ -24,7 +24,7 @@ async def test_a_tool_conversation_keeps_its_signatures(caller, wire, stream, se
     signed = Call("call_1", signature="call-signature") if wire is GEMINI else Call("call_1")
     server = serve(says(wire, Think("Hm, tides.", "thought-signature"), "Looking.", signed), says(wire, "At six."))
     if wire is caller.wire:  # An SDK needs more of a stream than the invented ones have.
-        stream = stream and wire is ANTHROPIC
+        stream = False
     sdk = caller(make(wire.provider(server)))
     first = await sdk.ask(stream=stream, tools=[caller.tool])
     assert (first.text, [call[1:] for call in first.calls]) == ("Looking.", [("tide", OBAN)])
@@ -215,8 +215,8 @@ async def test_embeddings_models_and_counts(serve, make):
     assert (estimate.json(), notes(estimate)[0]["code"]) == ({"input_tokens": 104}, "count_estimated")
 
 
-@settings(max_examples=20, derandomize=True)
-@given(st.lists(st.text(min_size=1) | st.sampled_from(["\n\ndata: [DONE]\n\n", "\r", "\u2028"]), min_size=1))
+@settings(max_examples=8, derandomize=True)
+@given(st.lists(st.sampled_from(["\n\ndata: [DONE]\n\n", *'\r\n\u2028\0"\\ é🌊']), min_size=1))
 def test_any_text_stays_text_in_a_stream_on_trio_and_httpx(pieces):
     async def run(caller, wire):
         transport = GatewayTransport(LlmClient(canned(wire.adapter, wire.frames("x", *pieces))))

@@ -3,14 +3,12 @@
 import asyncio
 import json
 import logging
-import random
 
 import httpx2
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from fuzz.targets import TARGETS
 from llmclient import Budget, ConfigurationError, Limits, MemoryState, Price, Tenant, gateway_app
 from llmclient.gateway import app, screening, server
 from llmclient.gateway.keys import KeyFile
@@ -53,7 +51,7 @@ async def test_a_key_has_its_budget_and_its_limits(serve, make, host, tmp_path):
     keys = KeyFile(tmp_path / "keys.db")
     poor = ChatCaller(url, keys.add("poor", budget=Budget(tokens=500))[0])
     await poor.ask()
-    assert provider.requests[0].json["max_completion_tokens"] < 500
+    assert provider.requests[0].json["max_tokens"] < 500
     for costly in ({"max_tokens": 501}, {"extra_body": {"novel": "x" * 500}}):
         spent = await refusal(poor, **costly)
         assert (spent.status_code, spent.json()["error"]["code"]) == (429, "insufficient_quota")
@@ -106,7 +104,7 @@ async def test_each_call_has_a_log_line_and_metrics_but_no_prompt(serve, make, h
     done, unknown, left = [json.loads(r.getMessage()) for r in caplog.records if r.name.endswith(".calls")]
     assert (done["status"], done["provider"], done["input_tokens"], done["cost"]) == (200, "second", 11, 0.018)
     assert done["failed"] == [{"provider": "first", "error": "UnavailableError", "status": 500}]
-    assert (unknown["status"], left["status"], len(left["failed"])) == (404, 499, 2)
+    assert (unknown["status"], left["status"], left["cost"]) == (404, 499, None)
     metrics = (await fetch(f"{url}/metrics", KEY)).text
     assert 'llmclient_requests_total{endpoint="chat",route="default",status="200"} 1.0' in metrics
     assert 'llmclient_attempts_total{outcome="failed",provider="first"} 2.0' in metrics
@@ -161,7 +159,6 @@ async def test_what_a_request_cannot_choose_or_be(serve, make):
 
 
 async def test_the_callers_own_data_and_text_are_not_screened(serve, make):
-    client = make(CHAT.provider(serve(CHAT.answer("Fine."))))
     call = {"type": "tool_use", "id": "a", "name": "open", "input": {"file_id": "7", "url": "/tmp/a"}}
     result = {"type": "tool_result", "tool_use_id": "a", "content": '[{",' * 300_000}
     history = [{"role": r, "content": c} for r, c in [("user", "Hi"), ("assistant", [call]), ("user", [result])]]
@@ -195,12 +192,3 @@ async def test_size_and_time_to_send_are_limited(sent, answer, serve, make, host
     writer.write(sent.encode())
     assert await asyncio.wait_for(reader.read(12), 5) == answer
     writer.close()
-
-
-def test_damaged_requests_are_answered_or_refused():
-    from fuzz.mutation import mutate
-
-    target, seeds = TARGETS["gateway"]
-    chance, corpus = random.Random(18), list(seeds())
-    for _ in range(150):
-        target(mutate(chance, corpus))
