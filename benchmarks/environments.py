@@ -65,7 +65,16 @@ def provide_node(name: str, *packages: str) -> str:
     if not stamp.exists() or stamp.read_text(encoding="utf-8") != wanted:
         print(f"installing {name}", file=sys.stderr)
         folder.mkdir(parents=True, exist_ok=True)
-        _run("npm", "install", "--prefix", str(folder), "--ignore-scripts", "--no-audit", "--no-fund", *packages)
+        _run(
+            "npm",
+            "install",
+            "--prefix",
+            str(folder),
+            "--ignore-scripts",
+            "--no-audit",
+            "--no-fund",
+            *packages,
+        )
         stamp.write_text(wanted, encoding="utf-8")
     return str(folder)
 

@@ -43,7 +43,10 @@ KEY = "sk-benchmark-0123456789"
 MODELS = {"openai": "gpt-4.1-mini", "anthropic": "claude-haiku-4-5"}
 TOKENS, TOKEN_SECONDS, STREAMS = 150, 0.02, 20
 PIECES = [f" word{number}" for number in range(TOKENS)]
-PROMPT = [{"role": "system", "content": "Answer briefly."}, {"role": "user", "content": "Why is the sky blue?"}]
+PROMPT = [
+    {"role": "system", "content": "Answer briefly."},
+    {"role": "user", "content": "Why is the sky blue?"},
+]
 
 
 @dataclass
@@ -86,7 +89,9 @@ def portkey(folder: Path, port: int, origin: str, wire: str) -> Launch:
     packages = Path(provide_node("gateway-portkey", "@portkey-ai/gateway@1.15.2"), "node_modules")
     program = packages / "@portkey-ai/gateway/build/start-server.js"
     command = ["node", "--require", str(Path(__file__).with_name("loopback.cjs")), str(program)]
-    launch = Launch([*command, f"--port={port}", "--headless"], {"NODE_ENV": "production"}, model=MODELS[wire])
+    launch = Launch(
+        [*command, f"--port={port}", "--headless"], {"NODE_ENV": "production"}, model=MODELS[wire]
+    )
     launch.headers |= {"x-portkey-provider": wire, "x-portkey-custom-host": f"{origin}/v1"}
     return launch
 
@@ -123,7 +128,9 @@ class ProviderScript(Script):
     def answer(self, path: bytearray, body: bytearray) -> list[bytes]:
         if path != b"/v1/models":  # smg asks for this before it routes anything.
             return super().answer(path, body)
-        models = json.dumps({"object": "list", "data": [{"id": MODELS["openai"], "object": "model"}]}).encode()
+        models = json.dumps(
+            {"object": "list", "data": [{"id": MODELS["openai"], "object": "model"}]}
+        ).encode()
         return [b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(models), models)]
 
 
@@ -172,7 +179,10 @@ class Caller:
 
 def family(pid: int) -> list[int]:
     lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return [pid, *[each for path in lists for child in path.read_text().split() for each in family(int(child))]]
+    return [
+        pid,
+        *[each for path in lists for child in path.read_text().split() for each in family(int(child))],
+    ]
 
 
 def cpu_seconds(pid: int) -> float:
@@ -189,7 +199,10 @@ def megabytes(pid: int) -> float:
 async def running(
     launcher: Launcher, session: aiohttp.ClientSession, origin: str, wire: str
 ) -> AsyncIterator[tuple[Caller, int]]:
-    with tempfile.TemporaryDirectory() as folder, (CACHE / f"gateway-{launcher.__name__}.log").open("wb") as log:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        (CACHE / f"gateway-{launcher.__name__}.log").open("wb") as log,
+    ):
         launch = launcher(Path(folder), port := free_port(), origin, wire)
         # Built from nothing, so that the user's keys, proxies and settings reach no gateway.
         variables = {"PATH": os.environ["PATH"], "HOME": folder, "HF_HUB_OFFLINE": "1", **launch.variables}
@@ -219,7 +232,9 @@ def percentiles(times: list[float]) -> tuple[float, float]:
     return cuts[49] * 1000, cuts[98] * 1000
 
 
-async def measure(caller: Caller, pid: int, provider: Child, wire: str, seconds: float, direct: list[float]) -> list[str]:
+async def measure(
+    caller: Caller, pid: int, provider: Child, wire: str, seconds: float, direct: list[float]
+) -> list[str]:
     await caller.repeat(1, lanes=8)
     before = cpu_seconds(pid)
     calls = len(await caller.repeat(seconds, lanes=8))
@@ -238,7 +253,9 @@ async def measure(caller: Caller, pid: int, provider: Child, wire: str, seconds:
 
 
 async def main(only: list[str], seconds: float) -> None:
-    print("| Gateway | CPU a call, µs | CPU a token, µs | Streams on a core | Added p50, ms | Added p99, ms | MB |")
+    print(
+        "| Gateway | CPU a call, µs | CPU a token, µs | Streams on a core | Added p50, ms | Added p99, ms | MB |"
+    )
     print("|---|---|---|---|---|---|---|")
     command = [sys.executable, "-m", "benchmarks.gateway", "--provider"]
     async with Child.running("gateway-provider", command) as provider, aiohttp.ClientSession() as session:

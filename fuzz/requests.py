@@ -36,6 +36,7 @@ _CHAT = {
     "stop": ["a"],
     "max_tokens": 9,
     "n": 1,
+    "web_search_options": {"user_location": {"approximate": {"city": "Oban"}}},
 }
 _RESPONSES = {
     "instructions": "a",
@@ -65,7 +66,7 @@ _MESSAGES = {
         },
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "a"}]},
     ],
-    "tools": [{"name": "tide", "input_schema": _SCHEMA}],
+    "tools": [{"name": "tide", "input_schema": _SCHEMA}, {"type": "web_search_20250305", "max_uses": 2}],
     "tool_choice": {"type": "any", "disable_parallel_tool_use": True},
     "thinking": {"type": "enabled", "budget_tokens": 2000},
     "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": _PATTERN}},
@@ -78,4 +79,7 @@ _EMBEDDINGS = {"input": ["a"], "dimensions": 2, "encoding_format": "base64"}
 def requests():
     for path, body in enumerate([_CHAT, _RESPONSES, _MESSAGES, _MESSAGES, _EMBEDDINGS]):
         for wire in range(6):
-            yield bytes([path, wire]) + json.dumps({"model": "default", "stream": wire % 2 == 0, **body}).encode()
+            yield (
+                bytes([path, wire])
+                + json.dumps({"model": "default", "stream": wire % 2 == 0, **body}).encode()
+            )

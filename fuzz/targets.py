@@ -1,11 +1,10 @@
 """What is done with one input. Each target is a function, and another that gives its seeds."""
 
-import json
-from llmclient.gateway.service import Visit, read_routes
 import asyncio
 import atexit
 import contextlib
 import functools
+import json
 import pickle
 
 from fuzz import requests, seeds
@@ -21,6 +20,7 @@ from llmclient import (
     to_openai,
 )
 from llmclient.framing import FAILURE, EventStream, JsonLines, ServerSentEvents, WholeBody
+from llmclient.gateway.service import Visit, read_routes
 from tests.support.calls import ask
 from tests.support.canned import canned
 from tests.support.converse import BEDROCK, frame

@@ -35,6 +35,7 @@ _STEERING = re.compile(
 )
 # With these, an answer can cost more than was reserved for it.
 _UNMETERED = ("best_of", "n_predict", "num_predict", "max_new_tokens", "speed")
+_UNMETERED_TOOL = re.compile(r"advisor|image_generation|x_search|browser_search|:")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _MEDIA_URLS = frozenset(f"{kind}_url" for kind in ("image", "audio", "video", "file", "document"))
 _STORED_IDS = frozenset(("file_id", "file_ids", "vector_store_ids", "container", "connector_id"))
@@ -104,6 +105,15 @@ def screen_fields(unknown: Mapping[str, Any], has_budget: bool) -> None:
             raise Refusal(f"`{name}` is not this format's token limit.")
         if has_budget and (name in _UNMETERED or (name == "n" and value != 1)):
             raise Refusal(f"`{name}` cannot be used with this key: its budget could not be kept.")
+
+
+def screen_tools(tools: Any) -> None:
+    """For a key with a budget: a tool that runs another model, or is sold apart, has no price here."""
+    for tool in tools if type(tools) is list else ():
+        if type(tool) is dict and _UNMETERED_TOOL.search(kind := str(tool.get("type"))[:80]):
+            raise Refusal(
+                f"A tool of type {kind!r} cannot be used with this key: its budget could not be kept."
+            )
 
 
 def screen_content(value: Any) -> None:

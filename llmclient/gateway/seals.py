@@ -1,7 +1,8 @@
 """Carrying a turn's signatures through a caller whose format has no place for them.
 
 A seal is a string that goes where callers give things back unread: a signature, or the id of a tool call. It
-holds an outline of the turn: signed reasoning whole, and only the places and signatures of text and calls.
+holds an outline of the turn: signed reasoning and the work of the provider's own tools whole, and only the
+places and signatures of text and calls.
 Callers store seals in their histories, so the format has a version, which is the digit in `MARK`.
 """
 
@@ -14,7 +15,18 @@ import msgspec
 from msgspec.structs import replace
 
 from llmclient import codec
-from llmclient.core.messages import ChatMessage, Part, Reasoning, Replay, Text, ToolCall, as_content
+from llmclient.core.messages import (
+    ChatMessage,
+    Part,
+    ProviderPart,
+    ProviderToolCall,
+    ProviderToolResult,
+    Reasoning,
+    Replay,
+    Text,
+    ToolCall,
+    as_content,
+)
 from llmclient.gateway import screening
 from llmclient.gateway.refusals import Refusal
 
@@ -32,7 +44,7 @@ class _Call(msgspec.Struct, frozen=True, omit_defaults=True, tag="call"):
     replay: Replay | None = None
 
 
-Entry = Reasoning | _Text | _Call
+Entry = Reasoning | ProviderToolCall | ProviderToolResult | _Text | _Call
 
 
 class _Seal(msgspec.Struct, frozen=True):
@@ -45,15 +57,17 @@ def _checksum(text: str) -> int:
 
 
 def _outline(parts: Sequence[Part]) -> list[Entry]:
-    """It ends with the last part that has a signature."""
-    signed = [at for at, part in enumerate(parts) if getattr(part, "replay", None)]
+    """It ends with the last part that the caller's format would lose something of."""
+    signed = [
+        at for at, part in enumerate(parts) if getattr(part, "replay", None) or isinstance(part, ProviderPart)
+    ]
     entries: list[Entry] = []
     for part in parts[: signed[-1] + 1] if signed else ():
         if isinstance(part, Text):
             entries.append(_Text(len(part.text), _checksum(part.text), part.replay))
         elif isinstance(part, ToolCall):
             entries.append(_Call(part.id, part.replay))
-        elif isinstance(part, Reasoning) and part.replay:
+        elif isinstance(part, ProviderPart) or (isinstance(part, Reasoning) and part.replay):
             entries.append(part)
     return entries
 
@@ -99,7 +113,7 @@ def restore(message: ChatMessage, seals: Sequence[str]) -> ChatMessage:
     calls = {call.id: call for call in message.tool_calls}
     parts: list[Part] = []
     for entry in entries:
-        if isinstance(entry, Reasoning):
+        if isinstance(entry, Reasoning | ProviderPart):
             parts.append(entry)
         elif isinstance(entry, _Call):
             if (call := calls.pop(entry.id, None)) is not None:

@@ -237,7 +237,10 @@ class Visit:
         """Screen the request, and give the options that say whose call it is."""
         tenant = self.caller.tenant
         payer = tenant or route.client.defaults.get("tenant")
-        screening.screen_fields(reading.unknown, has_budget=payer is not None and payer.budget is not None)
+        has_budget = payer is not None and payer.budget is not None
+        screening.screen_fields(reading.unknown, has_budget)
+        if has_budget:
+            screening.screen_tools(reading.body.get("tools"))
         screening.screen_content(reading.body)
         metadata = {"request_id": self.id, "route": route.name, "key_id": self.caller.key_id}
         return {"metadata": metadata} if tenant is None else {"metadata": metadata, "tenant": tenant}

@@ -84,7 +84,9 @@ def test_routes_inherit_providers_and_share_one_state(config, tmp_path):
     path = config(after='[keys]\npath = "k.db"\n[routes]\n"v1.5" = ["vllm:a | vllm:b", "vllm:big"]\n')
     setup = read_gateway(path)
     members = LlmClient(**setup.clients["v1.5"]).members
-    assert [(it.model, it.base_url) for _, it in members] == [(m, f"{config.server.url}/v1") for m in ("a", "b", "big")]
+    assert [(it.model, it.base_url) for _, it in members] == [
+        (m, f"{config.server.url}/v1") for m in ("a", "b", "big")
+    ]
     assert setup.clients["v1.5"]["state"] is setup.clients["default"]["state"]
     assert isinstance(setup.clients["default"]["state"], SqliteState)
     assert Path(setup.keys) == tmp_path / "k.db"

@@ -27,7 +27,11 @@ async def test_fallback_before_the_first_content_is_unseen(caller, stream, serve
 async def test_a_later_failure_is_the_formats_error_event(caller, is_own, how, serve, make):
     wire = caller.wire if is_own else GEMINI
     frames = [*wire.opening(), wire.delta("One "), 0.01]
-    broken = wire.stream([*frames, wire.error_frame("Bad test-key-0001")]) if how == "error" else wire.stream(frames, end="reset")
+    broken = (
+        wire.stream([*frames, wire.error_frame("Bad test-key-0001")])
+        if how == "error"
+        else wire.stream(frames, end="reset")
+    )
     client = make(wire.provider(serve(broken)), defaults={"on_interrupt": "restart"}, breaker=None)
     sdk = caller(client).sdk
     create = {ChatCaller: "chat", ResponsesCaller: "responses", MessagesCaller: "messages"}[caller]
@@ -55,7 +59,12 @@ async def test_an_answer_that_the_client_rejects_is_never_closed(wire, serve, ma
     ("status", "said", "wanted", "shown"),
     [
         (400, "prompt is too long: 9 > 8", 400, "prompt is too long: 9 > 8"),
-        (400, "novel: Extra inputs at 127.0.0.1:81 for org-AbCdEf123456789", 400, "novel: Extra inputs at *** for ***"),
+        (
+            400,
+            "novel: Extra inputs at 127.0.0.1:81 for org-AbCdEf123456789",
+            400,
+            "novel: Extra inputs at *** for ***",
+        ),
         (429, "Slow down.", 429, "Slow down."),
         (529, "Overloaded.", 529, "Overloaded."),
         (401, "Wrong key of account 77.", 502, "tell the gateway's operator."),

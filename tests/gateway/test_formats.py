@@ -22,7 +22,9 @@ HI = [{"role": "user", "content": "Hi"}]
 
 async def test_a_tool_conversation_keeps_its_signatures(caller, wire, stream, serve, make):
     signed = Call("call_1", signature="call-signature") if wire is GEMINI else Call("call_1")
-    server = serve(says(wire, Think("Hm, tides.", "thought-signature"), "Looking.", signed), says(wire, "At six."))
+    server = serve(
+        says(wire, Think("Hm, tides.", "thought-signature"), "Looking.", signed), says(wire, "At six.")
+    )
     if wire is caller.wire:  # An SDK needs more of a stream than the invented ones have.
         stream = False
     sdk = caller(make(wire.provider(server)))
@@ -155,7 +157,9 @@ async def test_the_response_cache_serves_whole_replies_and_streams(caller, serve
 @pytest.mark.parametrize("said", [['{"port": ', '"Oban"}'], ["```json\n", '{"port": "Oban"}', "\n```"]])
 async def test_typed_output_is_json_alone(caller, said, stream, serve, make):
     server = serve(OLLAMA.answer(*said))
-    answer = await caller(make(OLLAMA.provider(server))).ask(stream=stream, extra_body=caller.typed(PORT_SCHEMA))
+    answer = await caller(make(OLLAMA.provider(server))).ask(
+        stream=stream, extra_body=caller.typed(PORT_SCHEMA)
+    )
     assert json.loads(answer.text) == OBAN
     assert server.requests[0].json["format"]["required"] == ["port"]
 
@@ -182,7 +186,10 @@ async def test_an_image_crosses_formats(caller, serve, make):
     part = {
         ChatCaller: {"type": "image_url", "image_url": {"url": url}},
         ResponsesCaller: {"type": "input_image", "image_url": url},
-        MessagesCaller: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}},
+        MessagesCaller: {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": data},
+        },
     }[caller]
     server = serve(GEMINI.answer("A dot."))
     await caller(make(GEMINI.provider(server))).ask([{"role": "user", "content": [part]}])
@@ -193,7 +200,9 @@ async def test_a_usage_chunk_comes_only_when_asked_for(wire, serve, make):
     sdk = ChatCaller(make(wire.provider(serve(wire.answer("Fi", "ne."))))).sdk
     chunks = [chunk async for chunk in await sdk.chat.completions.create(**ChatCaller.body(stream=True))]
     assert all(chunk.choices for chunk in chunks)
-    counted = await sdk.chat.completions.create(**ChatCaller.body(stream=True, stream_options={"include_usage": True}))
+    counted = await sdk.chat.completions.create(
+        **ChatCaller.body(stream=True, stream_options={"include_usage": True})
+    )
     assert [chunk async for chunk in counted][-1].usage.total_tokens == 18
 
 

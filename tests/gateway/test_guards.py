@@ -85,7 +85,9 @@ async def test_it_mounts_in_an_application_with_its_own_keys(serve, make, host):
         return Tenant("acme") if key == "acmes" else None
 
     client = make(CHAT.provider(serve(CHAT.answer("Fine."))), on_attempt=attempts.append)
-    url = await host(Starlette(routes=[Mount("/llm", gateway_app(client, key=KEY, authenticate=authenticate))]))
+    url = await host(
+        Starlette(routes=[Mount("/llm", gateway_app(client, key=KEY, authenticate=authenticate))])
+    )
     assert (await MessagesCaller(f"{url}/llm", "acmes").ask()).text == "Fine."
     assert (attempts[0].tenant, attempts[0].metadata["route"]) == ("acme", "default")
     assert (await fetch(f"{url}/llm/metrics", "acmes")).status_code == 401
@@ -102,7 +104,12 @@ async def test_each_call_has_a_log_line_and_metrics_but_no_prompt(serve, make, h
     await (await ChatCaller(url).sdk.chat.completions.create(**ChatCaller.body(stream=True))).close()
     await until(lambda: "499" in caplog.messages[-1])
     done, unknown, left = [json.loads(r.getMessage()) for r in caplog.records if r.name.endswith(".calls")]
-    assert (done["status"], done["provider"], done["input_tokens"], done["cost"]) == (200, "second", 11, 0.018)
+    assert (done["status"], done["provider"], done["input_tokens"], done["cost"]) == (
+        200,
+        "second",
+        11,
+        0.018,
+    )
     assert done["failed"] == [{"provider": "first", "error": "UnavailableError", "status": 500}]
     assert (unknown["status"], left["status"], left["cost"]) == (404, 499, None)
     metrics = (await fetch(f"{url}/metrics", KEY)).text
@@ -120,7 +127,10 @@ PRIVATE_URLS = "file:///tmp/a.png /tmp/a.png s3://bucket.example/a http://127.0.
 PRIVATE_URLS += " http://localhost:9/ http://[::1]:9/ http://a.example@127.0.0.1:9/ http://0x7f.0x1:9/"
 REFUSED = [
     *[(ChatCaller, image(url), "on a public host") for url in PRIVATE_URLS.split()],
-    *[(ChatCaller, {name: "x"}, "not allowed") for name in "api_key api_base base_url lora_path models".split()],
+    *[
+        (ChatCaller, {name: "x"}, "not allowed")
+        for name in "api_key api_base base_url lora_path models".split()
+    ],
     (ChatCaller, {"extra_headers": {"a": "b"}}, "not allowed"),
     (MessagesCaller, {"mcp_servers": [{}]}, "not allowed"),
     (MessagesCaller, {"container": "container_1"}, "needs state"),
@@ -161,7 +171,9 @@ async def test_what_a_request_cannot_choose_or_be(serve, make):
 async def test_the_callers_own_data_and_text_are_not_screened(serve, make):
     call = {"type": "tool_use", "id": "a", "name": "open", "input": {"file_id": "7", "url": "/tmp/a"}}
     result = {"type": "tool_result", "tool_use_id": "a", "content": '[{",' * 300_000}
-    history = [{"role": r, "content": c} for r, c in [("user", "Hi"), ("assistant", [call]), ("user", [result])]]
+    history = [
+        {"role": r, "content": c} for r, c in [("user", "Hi"), ("assistant", [call]), ("user", [result])]
+    ]
     tools = [{"name": "open", "input_schema": {"properties": {"file_id": {"type": "string"}}}}]
     text = json.dumps(MessagesCaller.body(history, tools=tools), indent=1).replace("\n", "\r\n")
     client = make(CHAT.provider(serve(CHAT.answer("Fine.")), quirks={"may_cut_prompt": False}))

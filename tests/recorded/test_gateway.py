@@ -9,7 +9,7 @@ from llmclient import LlmClient, ProviderError
 from llmclient.clouds.bedrock import Bedrock
 from tests.recorded.recordings import ADAPTERS, load
 from tests.recorded.test_replay import body_of
-from tests.support.callers import CALLERS, SDK_ERRORS, notes, post
+from tests.support.callers import CALLERS, SDK_ERRORS, cited_urls, notes, post
 from tests.support.canned import canned
 from tests.support.formats import FORMATS
 
@@ -100,7 +100,11 @@ async def read_by_the_client(client, stream):
             text = "".join([piece async for piece in events.iter_text()])
     response = events.response if stream else await client.generate("Hi")
     calls = [(call.name, unless_broken(call.arguments)) for call in response.tool_calls]
-    return text if stream else response.content, calls
+    return (
+        text if stream else response.content,
+        calls,
+        [it.url for it in response.citations if "//" in (it.url or "") and it.document is None],
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
@@ -108,14 +112,15 @@ async def read_by_the_client(client, stream):
 @pytest.mark.parametrize("dialect", [*ADAPTERS, "bedrock"])
 async def test_each_reply_is_read_by_the_official_sdk_in_each_format(dialect, caller):
     """A reply that is passed on is held to what its own SDK read, and any other to what the client reads."""
-    wrong, count = {}, 0
+    wrong, count, cited = {}, 0, 0
     for exchange in load(dialect):
         if exchange["status"] != 200:
             continue
         count += 1
         client, stream = replaying(dialect, exchange), exchange["stream"]
         try:
-            wanted = [await read_by_the_client(client, stream)]
+            *read, urls = await read_by_the_client(client, stream)
+            wanted = [tuple(read)]
         except ProviderError:
             wanted = ["error"]
         if BY_FORMAT.get(dialect) is caller and wanted != ["error"]:
@@ -123,6 +128,9 @@ async def test_each_reply_is_read_by_the_official_sdk_in_each_format(dialect, ca
             wanted.append((expect["text"], [(c["name"], c["arguments"] or {}) for c in expect["tool_calls"]]))
         try:
             answer = await caller(client).ask(stream=stream)
+            if BY_FORMAT.get(dialect) is not caller:
+                assert sorted(urls) == sorted(u for u in cited_urls(answer.whole) if "//" in u)
+                cited += bool(urls)
             found = answer.text, [(name, unless_broken(arguments)) for _, name, arguments in answer.calls]
         except SDK_ERRORS:
             found = "error"
@@ -130,5 +138,5 @@ async def test_each_reply_is_read_by_the_official_sdk_in_each_format(dialect, ca
             found = repr(error)
         if found not in wanted:
             wrong[exchange["id"]] = exchange["host"], stream, str(found)[:150], str(wanted[0])[:100]
-    print(f"\n{dialect} as {caller.path}: {count} replies")
+    print(f"\n{dialect} as {caller.path}: {count} replies, {cited} with translated citations")
     assert not wrong, "\n".join(f"{id}: {what}" for id, what in wrong.items())

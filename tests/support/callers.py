@@ -87,12 +87,16 @@ class ResponsesCaller(Caller):
                 whole = [event async for event in events][-1].response
         else:
             whole = await self.sdk.responses.create(**body)
-        calls = [(c.call_id, c.name, _arguments(c.arguments)) for c in whole.output if c.type == "function_call"]
+        calls = [
+            (c.call_id, c.name, _arguments(c.arguments)) for c in whole.output if c.type == "function_call"
+        ]
         return Answer(whole.output_text, calls, list(whole.output), whole)
 
     @staticmethod
     def results(answer):
-        return [{"type": "function_call_output", "call_id": id, "output": "06:10"} for id, _, _ in answer.calls]
+        return [
+            {"type": "function_call_output", "call_id": id, "output": "06:10"} for id, _, _ in answer.calls
+        ]
 
     @staticmethod
     def typed(schema):
@@ -136,3 +140,16 @@ async def post(client, path, body, headers=None, **options):
 
 def notes(reply):
     return json.loads(reply.headers.get("x-llmclient-notes", "[]"))
+
+
+def cited_urls(whole):
+    """From an SDK's whole reply, in any of the formats."""
+    if hasattr(whole, "choices"):
+        return [
+            it["url_citation"]["url"] for it in whole.choices[0].message.model_dump()["annotations"] or ()
+        ]
+    if hasattr(whole, "output"):
+        parts = [part for item in whole.output if item.type == "message" for part in item.content]
+        return [it.url for part in parts for it in part.annotations]
+    cited = [it for block in whole.content if block.type == "text" for it in block.citations or ()]
+    return [it.url for it in cited if it.type == "web_search_result_location"]

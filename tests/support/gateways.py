@@ -30,7 +30,11 @@ class Gateway:
         command = [sys.executable, "-m", "llmclient.cli", "serve", "--port", "0", *map(str, arguments)]
         with self._out.open("ab") as out, self._err.open("ab") as err:
             self.process = subprocess.Popen(
-                command, env={**os.environ, **own, **variables}, stdout=out, stderr=err, start_new_session=True
+                command,
+                env={**os.environ, **own, **variables},
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
             )
 
     def __enter__(self):
@@ -52,7 +56,9 @@ class Gateway:
         self.process.wait()
 
     def get(self, path):
-        return httpx.get(self.url + path, headers={"x-api-key": KEY}, trust_env=False, verify=False, timeout=60)
+        return httpx.get(
+            self.url + path, headers={"x-api-key": KEY}, trust_env=False, verify=False, timeout=60
+        )
 
     @property
     def errors(self):

@@ -1,14 +1,24 @@
 """What each dialect provides, and what their writers share."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import msgspec
 
 from llmclient import codec
-from llmclient.core.events import Event, ReasoningEvent, TextEvent
-from llmclient.core.messages import Media, Part, Reasoning, Text
+from llmclient.core.citations import Citation
+from llmclient.core.events import CitationEvent, Event, ReasoningEvent, TextEvent, ToolProgressEvent
+from llmclient.core.messages import (
+    Media,
+    Part,
+    ProviderPart,
+    ProviderToolCall,
+    ProviderToolResult,
+    Reasoning,
+    Text,
+)
 from llmclient.core.response import Response
 from llmclient.core.verbatim import FrameEvent
 from llmclient.gateway.dialects.reading import Reading
@@ -30,6 +40,12 @@ def new_id(prefix: str) -> str:
     return prefix + os.urandom(12).hex()
 
 
+def query_of(call: ProviderToolCall) -> str:
+    """What a web search asked. Some providers run several queries as one search."""
+    asked = call.arguments.get("query") or call.arguments.get("queries") or ""
+    return "; ".join(map(str, asked)) if isinstance(asked, list) else str(asked)
+
+
 class Writer:
     """Writes one answer of any provider in this dialect. A whole reply is a stream whose frames are not kept.
 
@@ -41,6 +57,7 @@ class Writer:
         self.so_far = so_far  # The answer's parts, with the signatures that have come.
         self.sealer = Sealer()
         self.frames: list[bytes] = []
+        self._searches: dict[str, ProviderToolCall] = {}
 
     def start(self) -> None:
         """Write what opens a stream."""
@@ -54,6 +71,12 @@ class Writer:
     def media(self, media: Media) -> None:
         raise NotImplementedError
 
+    def citation(self, citation: Citation) -> None:
+        """A source of text that has been written. Its span counts from the start of the answer."""
+
+    def search(self, call: ProviderToolCall, result: ProviderToolResult) -> None:
+        """A finished web search. The work of a provider's other tools is only in the seal."""
+
     def finish(self, response: Response[Any]) -> dict[str, Any]:
         """Write the calls and the ending, and return the whole reply."""
         raise NotImplementedError
@@ -66,6 +89,16 @@ class Writer:
             self.text(event.text)
         elif type(event) is ReasoningEvent:
             self.reasoning(event.text)
+        elif type(event) is CitationEvent:
+            self.citation(event.citation)
+        elif type(event) is ToolProgressEvent and event.part is not None:
+            self._provider_part(event.part)
+
+    def _provider_part(self, part: ProviderPart) -> None:
+        if isinstance(part, ProviderToolCall):
+            self._searches[part.id] = part
+        elif part.name == "web_search" and part.call_id in self._searches:
+            self.search(self._searches.pop(part.call_id), part)
 
     def end(self, response: Response[Any]) -> dict[str, Any]:
         for part in response.message.parts:
@@ -74,11 +107,22 @@ class Writer:
         return self.finish(response)
 
     def whole(self, response: Response[Any]) -> dict[str, Any]:
+        """As in a stream, each citation follows the text that it covers."""
+        total, written = len(response.content), 0
+        waiting = deque(sorted(response.citations, key=lambda citation: citation.end or total))
         for part in response.message.parts:
-            if isinstance(part, Text) and part.text:
-                self.text(part.text)
+            if isinstance(part, Text):
+                start, end = written, written + len(part.text)
+                while written < end:
+                    stop = min(end, max(written + 1, waiting[0].end or total)) if waiting else end
+                    self.text(part.text[written - start : stop - start])
+                    written = stop
+                    while waiting and (waiting[0].end or total) <= written:
+                        self.citation(waiting.popleft())
             elif isinstance(part, Reasoning) and part.text:
                 self.reasoning(part.text)
+            elif isinstance(part, ProviderPart):
+                self._provider_part(part)
         return self.end(response)
 
 

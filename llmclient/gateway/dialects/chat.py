@@ -5,6 +5,7 @@ from typing import Any
 
 from llmclient import codec
 from llmclient.core import openai_shape
+from llmclient.core.citations import Citation
 from llmclient.core.messages import ChatMessage, Media
 from llmclient.core.response import Response, TokenLogprob, Usage
 from llmclient.gateway import seals
@@ -18,7 +19,7 @@ _SAME_NAMES = (
     "parallel_tool_calls"
 ).split()
 # With these left out, the answer would be of another kind than was asked for.
-_ESSENTIAL = ("functions", "function_call", "audio", "grammar", "web_search_options")
+_ESSENTIAL = ("functions", "function_call", "audio", "grammar")
 
 
 def read_effort(reading: Reading, effort: Any) -> None:
@@ -49,9 +50,27 @@ def write_logprob(token: TokenLogprob, is_top: bool = False) -> dict[str, Any]:
     return {"token": token.token, "logprob": token.logprob, "bytes": token.bytes, **top}
 
 
+def write_citation(citation: Citation, offset: int = 0) -> dict[str, Any]:
+    """The fields of a `url_citation`. A document with no URL is named by its place in the prompt."""
+    url = citation.url or f"document:{citation.file_id or citation.document or 0}"
+    start, end = (max(0, (at or 0) - offset) for at in (citation.start, citation.end))
+    return {"url": url, "title": citation.title or "", "start_index": start, "end_index": end}
+
+
+def _search_tool(reading: Reading) -> list[dict[str, Any]]:
+    """`web_search_options`, as the tool that it stands for."""
+    if (wanted := reading.take("web_search_options", dict)) is None:
+        return []
+    reading.lose_rest(wanted, "web_search_options.", "user_location")
+    place = wanted.get("user_location")
+    return [
+        {"type": "web_search", "user_location": place.get("approximate") if type(place) is dict else None}
+    ]
+
+
 def _read_tool(reading: Reading, spec: dict[str, Any]) -> Any:
     if spec.get("type") not in (None, "function"):
-        return reading.cannot_translate(f"a tool of type {spec['type']!r:.60}")
+        return reading.provider_tool(spec)
     function = spec.get("function")
     if type(function) is dict and "cache_control" in spec:
         function = {**function, "cache_control": spec["cache_control"]}
@@ -112,6 +131,9 @@ class ChatWriter(Writer):
         calls = [openai_shape.write_call(call) for call in response.tool_calls]
         seal = self.sealer.seal(response.message.parts)
         more: dict[str, Any] = {"images": self._images} if self._images else {}
+        if response.citations:
+            cited = map(write_citation, response.citations)
+            more["annotations"] = [{"type": "url_citation", "url_citation": it} for it in cited]
         if calls:
             calls[0]["id"] += seal  # Frameworks drop a field that they do not know, and keep an id.
         elif seal:
@@ -213,7 +235,7 @@ class Chat(Dialect):
         reading.copy_options(*_SAME_NAMES)
         reading.option("service_tier", reading.take("service_tier"), is_hint=True)
         read_effort(reading, reading.take("reasoning_effort"))
-        reading.tools(reading.take_objects("tools"), _read_tool)
+        reading.tools([*reading.take_objects("tools"), *_search_tool(reading)], _read_tool)
         read_choice(reading)
         if wanted := reading.take("response_format", dict):
             read_format(reading, wanted.get("type"), wanted.get("json_schema"))

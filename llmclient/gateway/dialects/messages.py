@@ -1,17 +1,27 @@
 """Anthropic's Messages, as callers speak it."""
 
+from functools import cached_property
 from typing import Any
 
 from llmclient.core import anthropic_shape
-from llmclient.core.messages import Media, Reasoning, exact_arguments
+from llmclient.core.citations import Citation
+from llmclient.core.messages import (
+    Media,
+    ProviderToolCall,
+    ProviderToolResult,
+    Reasoning,
+    documents_in,
+    exact_arguments,
+)
 from llmclient.core.openai_shape import read_cache_mark
 from llmclient.core.response import Response, Usage
 from llmclient.errors import InvalidRequestError
 from llmclient.gateway import seals
-from llmclient.gateway.dialects.base import Copier, Dialect, Writer, encode, frame, new_id
+from llmclient.gateway.dialects.base import Copier, Dialect, Writer, encode, frame, new_id, query_of
 from llmclient.gateway.dialects.reading import Reading
 from llmclient.gateway.refusals import Refusal
 
+_OWN_SEARCH = "srvtoolu_llmclient"  # How the id of a search that the gateway wrote starts.
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
 _ERRORS = {
@@ -28,7 +38,7 @@ _ERRORS = {
 
 def _read_tool(reading: Reading, spec: dict[str, Any]) -> Any:
     if spec.get("type") not in (None, "custom"):
-        return reading.cannot_translate(f"a tool of type {spec['type']!r:.60}")
+        return reading.provider_tool(spec)
     return reading.function(spec, "input_schema")
 
 
@@ -59,6 +69,11 @@ def _unseal(item: dict[str, Any]) -> list[str]:
             if seals.is_seal(seal := block.get("signature") or block.get("data")):
                 found.append(str(seal))
                 continue
+            if str(block.get("id") or block.get("tool_use_id")).startswith(_OWN_SEARCH):
+                found += [seals.MARK, *_seals_in(block.get("content"), "encrypted_content")]
+                continue
+            if _seals_in(block.get("citations"), "encrypted_index"):
+                del block["citations"]
             if block.get("type") == "tool_use" and "id" in block:
                 block["id"], seal = seals.split_id(block["id"])
                 found += [seal] if seal else []
@@ -67,6 +82,14 @@ def _unseal(item: dict[str, Any]) -> list[str]:
         kept.append(block)
     item["content"] = kept
     return found
+
+
+def _seals_in(items: Any, key: str) -> list[str]:
+    return (
+        [it[key] for it in items if type(it) is dict and seals.is_seal(it.get(key))]
+        if type(items) is list
+        else []
+    )
 
 
 def _write_usage(usage: Usage) -> dict[str, Any]:
@@ -95,7 +118,7 @@ class MessagesWriter(Writer):
         self._emit("message_start", message={**self._head, **empty})
 
     def text(self, piece: str) -> None:
-        if self._kind != "text":
+        if self._kind != "text" or "citations" in self._blocks[-1]:
             self._open({"type": "text", "text": ""})
         self._pieces.append(piece)
         self._delta(type="text_delta", text=piece)
@@ -110,6 +133,37 @@ class MessagesWriter(Writer):
         inline = {"type": "base64", "media_type": media.media_type, "data": media.data}
         source = inline if media.data else {"type": "url", "url": media.url}
         self._open({"type": "image" if media.kind == "image" else "document", "source": source})
+
+    def citation(self, citation: Citation) -> None:
+        """It goes on the open block, which then takes no more text."""
+        if self._kind != "text":
+            self.text("")
+        # The mark says that Claude must not be sent this citation, which it did not issue.
+        written = {
+            **self._source(citation),
+            "cited_text": citation.quote or "",
+            "encrypted_index": seals.MARK,
+        }
+        self._blocks[-1].setdefault("citations", []).append(written)
+        self._delta(type="citations_delta", citation=written)
+
+    def search(self, call: ProviderToolCall, result: ProviderToolResult) -> None:
+        id, asked = new_id(_OWN_SEARCH), {"query": query_of(call)}
+        self._open({"type": "server_tool_use", "id": id, "name": "web_search", "input": asked})
+        pages = [
+            {
+                "type": "web_search_result",
+                "url": it.url or "",
+                "title": it.title or "",
+                "encrypted_content": seals.MARK,
+            }
+            for it in result.results
+        ]
+        if pages:
+            pages[0]["encrypted_content"] = self.sealer.seal(self.so_far()) or seals.MARK
+        failure = {"type": "web_search_tool_result_error", "error_code": "unavailable"}
+        content = failure if result.is_error and not pages else pages
+        self._open({"type": "web_search_tool_result", "tool_use_id": id, "content": content})
 
     def finish(self, response: Response[Any]) -> dict[str, Any]:
         self._close()
@@ -135,6 +189,28 @@ class MessagesWriter(Writer):
 
     def error(self, refusal: Refusal) -> None:
         self.frames.append(MESSAGES.error_frame(refusal))
+
+    @cached_property
+    def _documents(self) -> list[str]:
+        return [
+            it.content if isinstance(it.content, str) else "" for it in documents_in(self.reading.messages)
+        ]
+
+    def _source(self, citation: Citation) -> dict[str, Any]:
+        if (index := citation.document) is None or not 0 <= index < len(self._documents):
+            return {"type": "web_search_result_location", "url": citation.url or "", "title": citation.title}
+        document = {"document_index": index, "document_title": citation.title}
+        if (page := citation.page) is not None:
+            return {
+                "type": "page_location",
+                **document,
+                "start_page_number": page,
+                "end_page_number": page + 1,
+            }
+        text, quote = self._documents[index], citation.quote or ""
+        start = text.find(quote) if quote else -1
+        start, end = (0, len(text)) if start < 0 else (start, start + len(quote))
+        return {"type": "char_location", **document, "start_char_index": start, "end_char_index": end}
 
     def _open(self, block: dict[str, Any]) -> None:
         self._close()

@@ -1,5 +1,6 @@
 """A request on its way to being a call's messages and options."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from llmclient import codec
 from llmclient.calls.options import OPTIONS
 from llmclient.core.messages import ChatMessage, check_message
 from llmclient.core.openai_shape import read_cache_mark
+from llmclient.core.provider_tools import HostedTool, read_hosted_tool
 from llmclient.core.response import Note
 from llmclient.core.tools import Tool
 from llmclient.core.verbatim import Verbatim
@@ -117,6 +119,14 @@ class Reading:
         except InvalidRequestError as error:
             self.cannot_translate(str(error))
             return None
+
+    def provider_tool(self, spec: dict[str, Any]) -> HostedTool | None:
+        """A tool of any other type. Those that several providers run have a translation."""
+        with contextlib.suppress(InvalidRequestError):
+            if (tool := read_hosted_tool(spec)) is not None:
+                return tool
+        self.cannot_translate(f"a tool of type {spec.get('type')!r:.60}")
+        return None
 
     def tools(
         self, specs: Sequence[dict[str, Any]], read: Callable[["Reading", dict[str, Any]], Any]

@@ -1,20 +1,28 @@
 """OpenAI's Responses, as callers speak it."""
 
-from llmclient import codec
 import time
 from typing import Any
 
+from llmclient import codec
 from llmclient.core import responses_shape
-from llmclient.core.messages import ChatMessage, Media
+from llmclient.core.citations import Citation
+from llmclient.core.messages import ChatMessage, Media, ProviderToolCall, ProviderToolResult
 from llmclient.core.response import Note, Response, Usage
 from llmclient.gateway import seals
-from llmclient.gateway.dialects.base import Copier, Dialect, Writer, encode, frame, new_id
-from llmclient.gateway.dialects.chat import read_choice, read_effort, read_format, write_logprob
+from llmclient.gateway.dialects.base import Copier, Dialect, Writer, encode, frame, new_id, query_of
+from llmclient.gateway.dialects.chat import (
+    read_choice,
+    read_effort,
+    read_format,
+    write_citation,
+    write_logprob,
+)
 from llmclient.gateway.dialects.reading import Reading
 from llmclient.gateway.refusals import Refusal
 from llmclient.gateway.screening import needs_state
 
-_OWN_REASONING, _OWN_IMAGE = "rs_llmclient", "ig_llmclient"  # How the ids of the gateway's own items start.
+# How the ids of the gateway's own items start.
+_OWN_REASONING, _OWN_SEARCH, _OWN_IMAGE = "rs_llmclient", "ws_llmclient", "ig_llmclient"
 _LOGPROBS = "message.output_text.logprobs"
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ID_DROPPED = Note(
@@ -25,7 +33,7 @@ _IMAGE_DROPPED = Note("media_dropped", "an image that a model made was left out 
 
 def _read_tool(reading: Reading, spec: dict[str, Any]) -> Any:
     if spec.get("type") != "function":
-        return reading.cannot_translate(f"a tool of type {spec.get('type')!r:.60}")
+        return reading.provider_tool(spec)
     return reading.function(spec, "parameters")
 
 
@@ -49,7 +57,7 @@ def _read_input(reading: Reading, items: list[dict[str, Any]]) -> None:
         id, seal = str(item.get("id")), item.get("encrypted_content")
         if item.get("type") == "item_reference" or item.keys() == {"id"}:
             raise needs_state("An item_reference", "send the item itself")
-        if seals.is_seal(seal) or id.startswith(_OWN_REASONING):
+        if seals.is_seal(seal) or id.startswith((_OWN_REASONING, _OWN_SEARCH)):
             found.append(str(seal) if seals.is_seal(seal) else seals.MARK)
             continue
         if id.startswith(_OWN_IMAGE):
@@ -86,12 +94,14 @@ def _write_usage(usage: Usage) -> dict[str, Any]:
 class ResponsesWriter(Writer):
     _kind: str | None = None  # Of the item that is open.
     _count = 0
+    _written = 0  # The characters of text in the messages that are closed.
 
     def start(self) -> None:
         self._items: list[dict[str, Any]] = []
         self._pieces: list[str] = []
         self._place: dict[str, Any] = {}  # Where the open item's deltas go.
         self._logprobs: list[dict[str, Any]] = []
+        self._annotations: list[dict[str, Any]] = []
         asked = self.reading.body
         self._head = {
             "id": new_id("resp_"),
@@ -134,6 +144,23 @@ class ResponsesWriter(Writer):
             _OWN_IMAGE, {"type": "image_generation_call", "status": "in_progress", "result": media.data}
         )
 
+    def citation(self, citation: Citation) -> None:
+        if self._kind != "message":
+            self.text("")
+        annotation = {"type": "url_citation", **write_citation(citation, self._written)}
+        index = len(self._annotations)
+        self._emit(
+            "output_text.annotation.added", **self._place, annotation_index=index, annotation=annotation
+        )
+        self._annotations.append(annotation)
+
+    def search(self, call: ProviderToolCall, result: ProviderToolResult) -> None:
+        sources = [{"type": "url", "url": found.url} for found in result.results if found.url]
+        action = {"type": "search", "query": query_of(call), "sources": sources}
+        status = "failed" if result.is_error else "in_progress"
+        self._open(_OWN_SEARCH, {"type": "web_search_call", "status": status, "action": action})
+        self._close()
+
     def finish(self, response: Response[Any]) -> dict[str, Any]:
         self._logprobs = list(map(write_logprob, response.logprobs or ()))
         self._close()
@@ -159,7 +186,12 @@ class ResponsesWriter(Writer):
         self.frames.append(RESPONSES.error_frame(refusal, self._count))
 
     def _text_part(self, text: str) -> dict[str, Any]:
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
+        return {
+            "type": "output_text",
+            "text": text,
+            "annotations": self._annotations,
+            "logprobs": self._logprobs,
+        }
 
     def _open(self, prefix: str, item: dict[str, Any], **place: int) -> None:
         self._close()
@@ -176,6 +208,7 @@ class ResponsesWriter(Writer):
             item["content"] = [part := self._text_part(text)]
             self._emit("output_text.done", **self._place, text=text, logprobs=self._logprobs)
             self._emit("content_part.done", **self._place, part=part)
+            self._annotations, self._written = [], self._written + len(text)
         elif self._kind == "reasoning" and text:
             item["summary"] = [part := {"type": "summary_text", "text": text}]
             item["encrypted_content"] = self.sealer.seal(self.so_far()) or seals.MARK
@@ -240,7 +273,7 @@ class Responses(Dialect):
         for name in reading.take("include", list) or ():
             if name == _LOGPROBS:
                 reading.option("logprobs", True)
-            elif name != "reasoning.encrypted_content":
+            elif name not in ("reasoning.encrypted_content", "web_search_call.action.sources"):
                 reading.lose(f"include {name!r:.60}")
 
     def copy_reply(self, raw: dict[str, Any]) -> dict[str, Any] | None:

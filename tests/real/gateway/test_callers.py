@@ -9,9 +9,9 @@ import pytest
 from benchmarks.environments import provide, provide_node
 from tests.real.servers import MODEL, run
 from tests.support.callers import CALLERS, KEY, ChatCaller
+from tests.support.converse import BEDROCK
 from tests.support.formats import ANTHROPIC, CHAT
 from tests.support.gateways import Gateway, provider_table
-from tests.support.converse import BEDROCK
 from tests.support.scripted import Call, Think, says
 from tests.support.server import Server
 
@@ -39,7 +39,9 @@ def tide_table(request):
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
     folder, down, up = tmp_path_factory.mktemp("gateway"), Server(ANTHROPIC.failure(529)), Server(tide_table)
-    tables = provider_table("anthropic:m", down.url, "down") + provider_table("bedrock:anthropic.claude-sonnet-4-6", up.url)
+    tables = provider_table("anthropic:m", down.url, "down") + provider_table(
+        "bedrock:anthropic.claude-sonnet-4-6", up.url
+    )
     (folder / "llm.toml").write_text(f'breaker = false\n{tables}region = "us-east-1"\n')
     with Gateway(folder, "-c", folder / "llm.toml", AWS_EC2_METADATA_DISABLED="true") as running:
         yield running

@@ -70,7 +70,9 @@ async def test_no_answer_is_crossed_no_budget_overspent_and_memory_is_level(serv
         body = caller.body(tag, stream=stream)
         body["max_output_tokens" if "input" in body else "max_tokens"] = ANSWER_TOKENS
         try:
-            async with session.post(url + caller.path, json=body, headers={"x-api-key": keys[tenant]}) as reply:
+            async with session.post(
+                url + caller.path, json=body, headers={"x-api-key": keys[tenant]}
+            ) as reply:
                 text = await reply.text()
         except aiohttp.ClientError:
             return outcomes.update(["dropped"])
@@ -107,7 +109,9 @@ async def test_no_answer_is_crossed_no_budget_overspent_and_memory_is_level(serv
             await traffic(gateway.url, range(6, ROUNDS))
             after, metrics = workers_of(gateway), gateway.get("/metrics").text
         async with LlmClient(CHAT.provider(second), state=RedisState(redis.url)) as client:
-            spent = [await client.spend(Tenant(f"tenant-{n}", budget=budgets[n])) for n in range(1, TENANTS, 2)]
+            spent = [
+                await client.spend(Tenant(f"tenant-{n}", budget=budgets[n])) for n in range(1, TENANTS, 2)
+            ]
 
     most = max(count for tenant, count in Counter(used).items() if tenant % 2) * 300
     print(json.dumps({"outcomes": outcomes, "most": most, "megabytes": [before, middle, after]}))

@@ -21,6 +21,8 @@ for client in (
 ):
     history = [{"role": "user", "content": "Which port?"}]
     for _ in range(2):
-        *_, last = client.create_partial(model="default", max_tokens=2000, response_model=tide, messages=history)
+        *_, last = client.create_partial(
+            model="default", max_tokens=2000, response_model=tide, messages=history
+        )
         history += [{"role": "assistant", "content": last.port}, {"role": "user", "content": "Sure?"}]
         print(json.dumps(last.port))
