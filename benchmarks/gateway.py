@@ -253,10 +253,8 @@ async def measure(
 
 
 async def main(only: list[str], seconds: float) -> None:
-    print(
-        "| Gateway | CPU a call, µs | CPU a token, µs | Streams on a core | Added p50, ms | Added p99, ms | MB |"
-    )
-    print("|---|---|---|---|---|---|---|")
+    headings = "CPU a call, µs | CPU a token, µs | Streams on a core | Added p50, ms | Added p99, ms | MB"
+    print(f"| Gateway | {headings} |\n{'|---' * 7}|")
     command = [sys.executable, "-m", "benchmarks.gateway", "--provider"]
     async with Child.running("gateway-provider", command) as provider, aiohttp.ClientSession() as session:
         origin = (await provider.read())["origin"]

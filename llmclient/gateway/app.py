@@ -11,6 +11,7 @@ from typing import Any
 
 import anyio
 
+from llmclient import runtime
 from llmclient.client import LlmClient
 from llmclient.database import Busy
 from llmclient.errors import ConfigurationError
@@ -20,11 +21,11 @@ from llmclient.gateway.keys import KeyFile, digest
 from llmclient.gateway.refusals import Refusal
 from llmclient.gateway.service import Caller, Reply, Route, Visit, read_routes
 from llmclient.tenants.tenant import Tenant
+from llmclient.transport.deadline import read_timer
 
 with needs_extra("serve", "The gateway"):
     from starlette import routing
     from starlette.applications import Starlette
-    from starlette.datastructures import Headers
     from starlette.requests import Request
     from starlette.responses import JSONResponse, Response
     from starlette.types import Lifespan, Receive, Scope, Send
@@ -113,11 +114,12 @@ class _Gateway:
         rest = scope["path_params"]["path"]
         path = f"/v1/{rest}" if scope["path"].endswith(f"/v1/{rest}") else f"/{rest}"
         visit = Visit(self._routes, scope["method"], path, headers)
-        delivery = _Delivery(visit, receive, send)
+        loop = runtime.current()
+        delivery = _Delivery(loop, visit, receive, send)
         try:
             try:
                 visit.caller = await self._identify(headers)
-                body = await _read_body(headers, receive)
+                body = await _read_body(loop, headers, receive)
             except Exception as error:
                 return await delivery.send_reply(visit.refuse(error))
             if body is not None:
@@ -173,18 +175,20 @@ async def _look_up(keys: KeyFile, key: str) -> Caller | None:
 
 def _read_headers(scope: Scope) -> dict[str, str]:
     headers: dict[str, str] = {}
-    for name, value in Headers(scope=scope).items():
+    for raw_name, raw_value in scope["headers"]:
+        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
         headers[name] = f"{headers[name]},{value}" if name in headers else value
     return headers
 
 
-async def _read_body(headers: Mapping[str, str], receive: Receive) -> bytes | None:
+async def _read_body(loop: runtime.Runtime, headers: Mapping[str, str], receive: Receive) -> bytes | None:
     """The body, or None if the caller has left."""
     declared = headers.get("content-length", "")
     if declared.isdecimal() and int(declared[:20]) > screening.MAX_BODY:
         raise screening.too_large()
-    body = bytearray()
-    with anyio.move_on_after(SEND_SECONDS):
+    body, timer = bytearray(), read_timer(loop)
+    timer.deadline = loop.now() + SEND_SECONDS
+    with contextlib.suppress(runtime.Expired), contextlib.closing(timer), timer:
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
             if len(body) > screening.MAX_BODY:
@@ -211,24 +215,26 @@ def _callers_trace(headers: Mapping[str, str]) -> contextlib.AbstractContextMana
 class _Delivery:
     """Sends one reply. A second task watches for the caller to leave, and keeps a silent stream alive."""
 
-    _has_started = False
-    _is_sending = False
+    _has_started = _is_sending = _is_over = False
     _silent_beats = 0  # Heartbeat periods since anything was sent.
     _beat: anyio.Event | None = None  # Set when a heartbeat that is being sent has gone.
 
-    def __init__(self, visit: Visit, receive: Receive, send: Send) -> None:
-        self._visit, self._receive, self._send = visit, receive, send
+    def __init__(self, loop: runtime.Runtime, visit: Visit, receive: Receive, send: Send) -> None:
+        self._loop, self._visit, self._receive, self._send = loop, visit, receive, send
 
     async def run(self, body: bytes) -> None:
         visit = self._visit
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._watch, tasks.cancel_scope)
-            # A server may say with an OSError that the caller has left.
-            with contextlib.suppress(OSError):
+        # A server may say with an OSError that the caller has left.
+        with anyio.CancelScope() as scope, contextlib.suppress(OSError):
+            # A task group would take more CPU than the client's whole call does.
+            stop_watching = self._loop.start_task(lambda: self._watch(scope))
+            try:
                 await self.send_reply(await visit.open(body))
                 while visit.has_more:
                     await self._send_next(await visit.read())
-            tasks.cancel_scope.cancel()
+            finally:
+                self._is_over = True
+                stop_watching()
 
     async def send_reply(self, reply: Reply) -> None:
         if self._has_started:
@@ -252,9 +258,10 @@ class _Delivery:
         self._is_sending = False
 
     async def _watch(self, scope: anyio.CancelScope) -> None:
-        with contextlib.suppress(OSError, TimeoutError):
+        with contextlib.closing(read_timer(self._loop)) as timer, contextlib.suppress(Exception):
             while True:
-                with anyio.move_on_after(HEARTBEAT_SECONDS):
+                timer.deadline = self._loop.now() + HEARTBEAT_SECONDS
+                with contextlib.suppress(runtime.Expired), timer:
                     while (await self._receive())["type"] != "http.disconnect":
                         await anyio.lowlevel.checkpoint()
                     break
@@ -263,9 +270,11 @@ class _Delivery:
                     if self._silent_beats * HEARTBEAT_SECONDS > SEND_SECONDS:
                         break
                 elif self._visit.is_stream and self._silent_beats > 1:
-                    with anyio.fail_after(SEND_SECONDS):
+                    timer.deadline = self._loop.now() + SEND_SECONDS
+                    with timer:
                         await self._send_heartbeat()
-        scope.cancel()
+        if not self._is_over:
+            scope.cancel()
 
     async def _send_heartbeat(self) -> None:
         """Proxies and callers give up on a silent stream. From here on, a failure is an event."""

@@ -1,8 +1,10 @@
 """What the operator sees of each request: a line of JSON, and Prometheus metrics. Neither holds a prompt."""
 
+import functools
 import logging
 import os
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 import prometheus_client as prometheus
@@ -22,37 +24,39 @@ class Monitor:
     def __init__(self) -> None:
         registry = self._registry = prometheus.CollectorRegistry()
 
-        def counter(name: str, about: str, *labels: str) -> prometheus.Counter:
-            return prometheus.Counter(f"llmclient_{name}", about, labels, registry=registry)
+        def counter(name: str, about: str, *labels: str) -> Callable[..., prometheus.Counter]:
+            return functools.cache(
+                prometheus.Counter(f"llmclient_{name}", about, labels, registry=registry).labels
+            )
 
         self._requests = counter("requests", "Requests, by how they ended.", "endpoint", "route", "status")
         self._attempts = counter("attempts", "Each provider's part in a call.", "provider", "outcome")
         self._tokens = counter("tokens", "Tokens that providers reported.", "route", "direction")
         self._cost = counter("cost_dollars", "The cost of the calls whose price is known.", "route")
-        self._seconds = prometheus.Histogram(
+        seconds = prometheus.Histogram(
             "llmclient_request_seconds",
             "From a request's start to its reply's end.",
             ("endpoint", "route"),
             buckets=_SECONDS,
             registry=registry,
         )
+        self._seconds = functools.cache(seconds.labels)
 
     def record(self, visit: Visit) -> None:
         seconds = time.perf_counter() - visit.began
         route, attempts = visit.route.name if visit.route else "", visit.attempts
-        usage = Usage()
+        usage = functools.reduce(Usage.__add__, [attempt.usage for attempt in attempts] or [Usage()])
         for attempt in attempts:
-            self._attempts.labels(attempt.provider, attempt.outcome).inc()
-            usage += attempt.usage
+            self._attempts(attempt.provider, attempt.outcome).inc()
         # The attempt that a caller's leaving cut short is charged to its budget, and is not among these.
         cost = None if visit.status == 499 else total_cost(attempts)
-        self._requests.labels(visit.endpoint, route, visit.status).inc()
-        self._seconds.labels(visit.endpoint, route).observe(seconds)
+        self._requests(visit.endpoint, route, visit.status).inc()
+        self._seconds(visit.endpoint, route).observe(seconds)
         for direction, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
             if count and count > 0:
-                self._tokens.labels(route, direction).inc(count)
+                self._tokens(route, direction).inc(count)
         if cost and cost > 0:
-            self._cost.labels(route).inc(float(cost))
+            self._cost(route).inc(float(cost))
         if not calls_log.isEnabledFor(logging.INFO):
             return
         result, tenant = visit.result, visit.caller.tenant

@@ -113,6 +113,7 @@ def worker_app() -> Starlette:
 
 def _start_logs() -> None:
     """Standard output has only the line of JSON for each call. All else goes to standard error."""
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # No line shows them.
     calls_log.addHandler(logging.StreamHandler(sys.stdout))
     calls_log.setLevel(logging.INFO)
     calls_log.propagate = False

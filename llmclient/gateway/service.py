@@ -18,7 +18,6 @@ from llmclient.core.events import DoneEvent, Event, TextEvent
 from llmclient.core.http import is_header_value
 from llmclient.core.messages import message_bytes
 from llmclient.core.response import Attempt, Embeddings, Note, Response
-from llmclient.core.tools import tool_bytes
 from llmclient.core.verbatim import SENT_VERBATIM, FrameEvent
 from llmclient.gateway import screening
 from llmclient.gateway.dialects.base import Copier, Dialect, Writer, encode
@@ -298,7 +297,7 @@ class Visit:
         except errors.ProviderError as error:
             if not all([isinstance(e, errors.UnsupportedError) for e in getattr(error, "errors", [error])]):
                 raise
-        size = sum(map(message_bytes, reading.messages)) + tool_bytes(reading.options.get("tools", ()))
+        size = sum(map(message_bytes, reading.messages)) + len(encode(reading.body.get("tools")))
         return self._json({"input_tokens": size // 4 + 4 * len(reading.messages)}, [_ESTIMATED])
 
     async def _open_stream(self, stream: Stream[Any], reading: Reading) -> Reply:

@@ -150,11 +150,11 @@ async def test_a_silent_stream_is_kept_alive(caller, serve, make, host, monkeypa
     go = threading.Event()
     server = serve(GEMINI.answer("Fine.", delay=go), Reply(b"", 503, delay=0.1))
     url = await host(make(GEMINI.provider(server)))
-    async with httpx2.AsyncClient(trust_env=False, verify=False, headers={"x-api-key": KEY}) as http:
-        async with http.stream("POST", url + caller.path, json=caller.body(stream=True)) as reply:
-            lines = reply.aiter_lines()
-            assert await anext(lines) in (": keep-alive", "event: ping")
-            go.set()
-            assert "Fine." in "".join([line async for line in lines])
+    http = httpx2.AsyncClient(trust_env=False, verify=False, headers={"x-api-key": KEY})
+    async with http, http.stream("POST", url + caller.path, json=caller.body(stream=True)) as reply:
+        lines = reply.aiter_lines()
+        assert await anext(lines) in (": keep-alive", "event: ping")
+        go.set()
+        assert "Fine." in "".join([line async for line in lines])
     with pytest.raises(SDK_ERRORS, match="unavailable"):
         await caller(url).ask(stream=True)

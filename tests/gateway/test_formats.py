@@ -221,7 +221,7 @@ async def test_embeddings_models_and_counts(serve, make):
         assert (await sdk.models.retrieve("org/embed")).id == "org/embed"
     assert (await anthropic.messages.count_tokens(model="default", messages=HI)).input_tokens == 42
     estimate = await post(routes["org/embed"], "/v1/messages/count_tokens", MessagesCaller.body("word " * 80))
-    assert (estimate.json(), notes(estimate)[0]["code"]) == ({"input_tokens": 104}, "count_estimated")
+    assert (estimate.json(), notes(estimate)[0]["code"]) == ({"input_tokens": 105}, "count_estimated")
 
 
 @settings(max_examples=8, derandomize=True)

@@ -89,14 +89,14 @@ async def test_openais_search_serves_a_caller_of_anthropics_format(stream, serve
 
 
 async def test_a_document_is_cited_by_a_provider_with_no_citations_of_its_own(serve, make):
-    server = serve(CHAT.answer("At six.[1]"))
+    server = serve(CHAT.answer('<cite id="1" quote="at 06:10">At six.</cite>'))
     source = {"type": "text", "media_type": "text/plain", "data": "High tide is at 06:10."}
     document = {"type": "document", "source": source, "title": "Tides", "citations": {"enabled": True}}
     answer = await MessagesCaller(make(CHAT.provider(server))).ask(
         [{"role": "user", "content": [document, {"type": "text", "text": "When?"}]}]
     )
-    print(server.requests[0].json)
     [citation] = answer.whole.content[0].citations
+    assert source["data"][citation.start_char_index : citation.end_char_index] == citation.cited_text != ""
     assert (citation.type, citation.document_index, citation.document_title) == ("char_location", 0, "Tides")
 
 
