@@ -5,8 +5,10 @@ from typing import Any
 
 from llmclient import codec
 from llmclient.core.output import Output, read_output
+from llmclient.errors import InvalidRequestError
+from llmclient.translate.schemas import DIALECTS, fit
 
-_MOST_NODES = 2000  # With each reference written out, so a recursive schema always has more.
+_MOST_NODES = 600  # With each reference written out, so a recursive schema always has more.
 _LONGEST_KEPT = 65_536
 _UNBOUNDED = frozenset(("pattern", "patternProperties", "$dynamicRef", "$recursiveRef", "$id"))
 
@@ -23,7 +25,13 @@ def _read(encoded: bytes) -> tuple[Output, bool]:
     if _is_cheap(schema):
         return read_output(schema), True
     outline = read_output({"type": "object"} if schema.get("type") == "object" else {})
-    return Output(schema, lambda text: outline.validate(text, wrapped=False)), False
+    output = Output(schema, lambda text: outline.validate(text, wrapped=False))
+    try:  # Checking the schema itself is slow too, so only what its rewrites rely on is tried.
+        for dialect in DIALECTS:
+            fit(output, dialect)
+    except (TypeError, AttributeError, LookupError, ValueError, RecursionError):
+        raise InvalidRequestError("output is not a valid JSON schema") from None
+    return output, False
 
 
 def _is_cheap(schema: dict[str, Any]) -> bool:

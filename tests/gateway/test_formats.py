@@ -180,6 +180,12 @@ async def test_a_callers_pattern_is_never_run(serve, make):
     assert "schema_not_checked" in [note["code"] for note in notes(reply)]
 
 
+async def test_a_malformed_schema_is_refused_even_if_it_is_never_run(serve, make):
+    body = ChatCaller.body(**ChatCaller.typed({"$defs": 1, "pattern": "a"}))
+    reply = await post(make(GEMINI.provider(serve())), ChatCaller.path, body)
+    assert (reply.status_code, "not a valid JSON schema" in reply.text) == (400, True)
+
+
 async def test_an_image_crosses_formats(caller, serve, make):
     data = base64.b64encode(PNG).decode()
     url = f"data:image/png;base64,{data}"
