@@ -109,6 +109,7 @@ def restore(message: ChatMessage, seals: Sequence[str]) -> ChatMessage:
         entries[seal.start :] = seal.entries
     if not entries:
         return message
+    message = _without_echoes(message, entries)
     text, at = message.text, 0
     calls = {call.id: call for call in message.tool_calls}
     parts: list[Part] = []
@@ -127,6 +128,13 @@ def restore(message: ChatMessage, seals: Sequence[str]) -> ChatMessage:
     first_call = next((at for at, part in enumerate(parts) if isinstance(part, ToolCall)), len(parts))
     parts[first_call:first_call] = rest
     return ChatMessage("assistant", as_content([*parts, *calls.values()]), message.name)
+
+
+def _without_echoes(message: ChatMessage, entries: list[Entry]) -> ChatMessage:
+    """Some frameworks send reasoning back as text in tags, which the sealed reasoning makes a repeat."""
+    echoes = {f"<think>\n{entry.text}\n</think>" for entry in entries if isinstance(entry, Reasoning)}
+    kept = [part for part in message.parts if not (isinstance(part, Text) and part.text in echoes)]
+    return replace(message, content=kept)
 
 
 def _open(text: str) -> _Seal:

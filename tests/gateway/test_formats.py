@@ -59,6 +59,16 @@ async def test_seals_never_reach_a_provider_of_the_callers_format(caller, stream
     assert not any(word in sent for word in (b"llmclient", b"signature", b"Hm."))
 
 
+async def test_a_signature_survives_a_framework_that_turns_reasoning_into_text(serve, make):
+    server = serve(says(ANTHROPIC, Think("Hm.", "signed"), Call("call_1")))
+    sdk = ResponsesCaller(make(ANTHROPIC.provider(server)))
+    first = await sdk.ask()
+    echo = {"role": "assistant", "content": "<think>\nHm.\n</think>"}
+    await sdk.ask([*HI, echo, first.turn[-1], *sdk.results(first)])
+    thinking, call = server.requests[1].json["messages"][1]["content"]
+    assert (thinking["signature"], call["id"]) == ("signed", "call_1")
+
+
 async def test_a_damaged_seal_is_refused(make):
     call = {"id": "a__llmclient1_e30", "function": {"name": "tide", "arguments": "{}"}}
     body = ChatCaller.body([*HI, {"role": "assistant", "tool_calls": [call]}])

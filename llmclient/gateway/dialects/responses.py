@@ -66,6 +66,10 @@ def _read_input(reading: Reading, items: list[dict[str, Any]]) -> None:
         # OpenAI answers such an id with a 404, which would count against the operator's key.
         if item.get("type") == "reasoning" and not seal and item.pop("id", None):
             reading.notes.append(_ID_DROPPED)
+        if "call_id" in item:
+            item["call_id"], in_id = seals.split_id(item["call_id"])
+            if in_id and item.get("type") == "function_call":
+                found.append(in_id)
         kept.append(item)
         messages = reading.read(f"input[{index}]", item, _read_item)
         if messages[0].role == "assistant":
@@ -164,11 +168,14 @@ class ResponsesWriter(Writer):
     def finish(self, response: Response[Any]) -> dict[str, Any]:
         self._logprobs = list(map(write_logprob, response.logprobs or ()))
         self._close()
-        if seal := self.sealer.seal(response.message.parts):
+        # Frameworks drop the reasoning items of a model that they do not know, and keep a call's id.
+        seal = (seals.Sealer() if response.tool_calls else self.sealer).seal(response.message.parts)
+        if seal and not response.tool_calls:
             self._open(_OWN_REASONING, {"type": "reasoning", "summary": [], "encrypted_content": seal})
         for call in response.tool_calls:
-            item = {"type": "function_call", "status": "in_progress", "call_id": call.id, "name": call.name}
-            self._open("fc_", {**item, "arguments": ""})
+            item = {"type": "function_call", "status": "in_progress", "name": call.name}
+            self._open("fc_", {**item, "call_id": call.id + seal, "arguments": ""})
+            seal = ""
             self._items[-1]["arguments"] = arguments = call.arguments_json
             if call.arguments is None and response.finish_reason == "length":
                 self._items[-1]["status"] = "incomplete"
