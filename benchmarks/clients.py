@@ -6,7 +6,7 @@ from .drivers import API_KEY
 from .workloads import Workload
 
 OURS = "llmclient"
-CHECKOUT = ("--editable", ".")
+CHECKOUT = ("--editable", ".[numpy]")
 OPENAI_VERSION = "3.77.0"
 ANTHROPIC_VERSION = "2.25.0"
 _ALL_BUT_BEDROCK = ("openai", "anthropic", "responses", "gemini")

@@ -51,6 +51,7 @@ the official SDKs run it beside llmclient. They collect each citation's URL, and
 Bedrock's burst comes in its binary event stream. llmclient, litellm and liter-llm have a Bedrock key; the
 others sign their one request, since botocore sends such a key only over TLS.
 Embeddings go in one request and end as lists of floats; the server gives base64 to a client that asks.
+No peer gives an array, so compare that row with theirs for lists.
 
 The `sync` set runs each client's blocking interface against the async targets. Its 50 paced streams have
 a thread each. Its warm-up and checks are the same, and llmclient's background thread is on the clock.

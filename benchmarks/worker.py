@@ -100,6 +100,8 @@ async def _run_round(driver: object, workload: Workload, seconds: float) -> dict
         if not values:
             return {"error": "wrong answer: no partial values"}
     expected = workload.expected()
+    if workload.method == "embed_array":
+        answers = [answer.tolist() for answer in answers]
     for answer in answers:
         if answer != expected and not (workload.method == "embed" and _in_32_bits(answer) == expected):
             return {"error": f"wrong answer: {answer!r:.120}"}

@@ -91,10 +91,14 @@ class Workload:
     tls: bool = False  # even in a run that is otherwise plain
 
     def prompt(self) -> list[dict[str, str]]:
-        return _documents(self.size) if self.method == "embed" else content.conversation(self.turns)
+        return _documents(self.size) if self.method.startswith("embed") else content.conversation(self.turns)
 
     def expected(self) -> object:
-        return content.vectors(self.size) if self.method == "embed" else self.expect(self.reply(self.size))
+        return (
+            content.vectors(self.size)
+            if self.method.startswith("embed")
+            else self.expect(self.reply(self.size))
+        )
 
     def replies(self) -> list[Reply]:
         """One for each step."""
@@ -209,6 +213,7 @@ _ROWS = [
     _loop("loop-long", "40-step tool loop", 40),
     _loop("loop-history", "5-step tool loop after 201 turns", 5, turns=201),
     Workload("embed", "1,000 embeddings of 1,536 numbers", 2, "embed", size=1000, formats=("openai",)),
+    Workload("embed-array", "The same, as one array", 2, "embed_array", size=1000, formats=("openai",)),
     replace(_BURST, name="bedrock", target=2, formats=("bedrock",)),
 ]
 MAIN = ["short", "history", "burst", "paced", "concurrent", "chat"]

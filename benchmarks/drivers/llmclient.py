@@ -64,6 +64,9 @@ class Driver:
     async def embed(self, prompt: Prompt) -> list[list[float]]:
         return (await self.embedder().embed([turn["content"] for turn in prompt])).vectors
 
+    async def embed_array(self, prompt: Prompt) -> Any:
+        return (await self.embedder().embed([turn["content"] for turn in prompt], array=True)).vectors
+
     async def tools(self, prompt: Prompt, toolbox: Any) -> tuple[str, Any]:
         response = await self.client.generate(prompt, max_tokens=MAX_TOKENS, tools=toolbox.functions)
         call = response.tool_calls[0]

@@ -4,11 +4,13 @@ Its docstring names the usual size, which `stage.scale` multiplies.
 """
 
 import json
+import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 import anyio
+import httpx
 
 import llmclient
 from llmclient import Budget, ChatMessage, Limits, Media, MemoryState, Pool, Tenant, Text, ToolResult
@@ -421,3 +423,93 @@ async def tool_loop(stage: Stage) -> Job:
     stage.say(*(Reply([], note, n, stage.tokens(40)) for n, note in enumerate(notes)), answer)
     helper = llmclient.Assistant(stage.client(), tools=[write_note], max_steps=steps)
     return Job(_then(lambda: helper.reply("Take notes.", reasoning="low"), lambda r: r.content), answer.text)
+
+
+class _Redact:
+    def before(self, call: llmclient.Call) -> llmclient.Call:
+        return call.map_text(str.strip)
+
+    def event(self, call: llmclient.Call, event: object) -> None: ...
+
+    def after(self, call: llmclient.Call, response: llmclient.Response[Any]) -> llmclient.Response[Any]:
+        return response.map_text(str)
+
+
+def _folder(stage: Stage) -> str:
+    return stage.cleanup.enter_context(tempfile.TemporaryDirectory())
+
+
+def _text_of_stream(client: Any, prompt: Any, **options: Any) -> Callable[[], Awaitable[str]]:
+    async def call() -> str:
+        async with client.generate_stream(prompt, **options) as stream:
+            return "".join([event.text async for event in stream if event.type == "text"])
+
+    return call
+
+
+@feature()
+async def hooks(stage: Stage) -> Job:
+    """A hook on 200 turns, and on each of 500 tokens."""
+    call = _text_of_stream(stage.client(hooks=[_Redact()]), stage.conversation(100 * stage.scale))
+    return Job(call, stage.answer(500 * stage.scale, streamed=True))
+
+
+@feature()
+async def cache_hit(stage: Stage) -> Job:
+    """A stored answer of 500 tokens, to 200 turns."""
+    client = stage.client(response_cache=llmclient.ResponseCache(_folder(stage)))
+    return _asking(client, stage.conversation(100 * stage.scale), stage.answer(500 * stage.scale))
+
+
+@feature()
+async def cache_miss(stage: Stage) -> Job:
+    """A stream of 500 tokens that is stored."""
+    client = stage.client(response_cache=llmclient.ResponseCache(_folder(stage)))
+    call = _text_of_stream(client, stage.text(20), response_cache="refresh")
+    return Job(call, stage.answer(500 * stage.scale, streamed=True))
+
+
+@feature()
+async def as_json(stage: Stage) -> Job:
+    """A response of 2,000 tokens, to JSON and back."""
+    answer = stage.answer(2000 * stage.scale)
+    response = await stage.client().generate(stage.text(20))
+
+    async def call() -> str:
+        return llmclient.Response.from_dict(json.loads(json.dumps(response.to_dict()))).content
+
+    return Job(call, answer)
+
+
+@feature()
+async def documents(stage: Stage) -> Job:
+    """A streamed answer of 300 tokens from 20 documents of 500 words."""
+    parts = [llmclient.Document(stage.text(500), title=str(number)) for number in range(20 * stage.scale)]
+    call = _text_of_stream(stage.client(), [ChatMessage("user", [*parts, "Well?"])])
+    return Job(call, stage.answer(300, streamed=True))
+
+
+@feature()
+async def journal(stage: Stage) -> Job:
+    """A live bulk job of 50 prompts, with a journal."""
+    client, prompts = stage.client(), [stage.text(20) for _ in range(50 * stage.scale)]
+
+    async def call() -> list[str]:
+        async with client.generate_many(prompts, journal=f"{_folder(stage)}/job.db") as results:
+            return [result.response.content async for result in results]
+
+    return Job(call, [stage.answer()] * len(prompts))
+
+
+@feature(lambda interface: _is_async(interface) and not interface.trio)
+async def gateway(stage: Stage) -> Job:
+    """The gateway in process: 200 turns in, and 500 tokens streamed out in Anthropic's format."""
+    http = httpx.AsyncClient(transport=llmclient.GatewayTransport(stage.client()))
+    turns = stage.conversation(100 * stage.scale)
+    body = {"model": "default", "max_tokens": 1000, "stream": True, "messages": turns}
+
+    async def call() -> bool:
+        return b"message_stop" in (await http.post("http://gateway/v1/messages", json=body)).content
+
+    stage.answer(500 * stage.scale, streamed=True)
+    return Job(call, True)
