@@ -80,7 +80,9 @@ USUAL_FORMATS = ["openai", "anthropic", "bedrock"]
 
 def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        names = [name for word in text.split(",") for name in SETS.get(word, [word])]
+        names = [
+            name for word in text.split(",") for name in ([word] if word in known else SETS.get(word, [word]))
+        ]
         if unknown := [name for name in names if name not in known]:
             raise argparse.ArgumentTypeError(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")
         return [name for name in known if name in names]
