@@ -1,3 +1,3 @@
 """The package's version. The build reads it from this file."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

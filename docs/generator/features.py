@@ -96,8 +96,9 @@ validation are all that hold the output to its type.
 | The clouds' sign-in | Local token servers, through the clouds' libraries: an AWS container role, a Google service account and an Azure managed identity |
 | Embedding | Real Ollama and llama.cpp servers. For OpenAI and Gemini, the requests that their SDKs make |
 | Counting | A real llama.cpp server, in Anthropic's format. For Anthropic and OpenAI, the requests that their SDKs make |
+| Reranking | A real llama.cpp server, and recordings of Cohere and OpenRouter |
 | Listing | Real Ollama and llama.cpp servers |
-| Hosted vendors' replies to those three calls, and Gemini's counts | Scripted servers only |
+| Hosted vendors' replies to embedding, counting and listing, and Gemini's counts | Scripted servers only |
 """  # noqa: E501
 
 

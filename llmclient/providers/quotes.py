@@ -27,11 +27,13 @@ _MOST_PLACES = 1000
 _SHORTEST_COPY = 24  # Bytes. A shorter sentence may be in a document by chance.
 _MOST_SENTENCES = 200
 # Models straighten these as they copy.
-_STRAIGHT = str.maketrans('\u2018\u2019\u201c\u201d"\u2010\u2011\u2013\u2014', "'''''----")
+_STRAIGHT = dict(zip('\u2018\u2019\u201c\u201d"\u2010\u2011\u2013\u2014', "'''''----", strict=True))
 
 
 def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).translate(_STRAIGHT).lower().split())
+    for mark, straight in _STRAIGHT.items():  # On a long text, `translate` takes many times as long.
+        text = text.replace(mark, straight)
+    return " ".join(unicodedata.normalize("NFC", text).lower().split())
 
 
 class _Source:
