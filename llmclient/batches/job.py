@@ -4,6 +4,7 @@ One task reads the input and checks it against the journal. Another takes up the
 Each step of a prompt has a task and a slot, and each part has a task.
 """
 
+import dataclasses
 import functools
 import hashlib
 import math
@@ -19,7 +20,7 @@ import anyio.to_thread
 from llmclient import codec, runtime
 from llmclient.batches import results
 from llmclient.batches.items import read_own_id, write_own_id
-from llmclient.batches.journal import ANSWERED, FAILED, READY, STEP, Header, Journal, Part, Progress, Row
+from llmclient.batches.journal import ANSWERED, END, FAILED, READY, STEP, Header, Journal, Part, Progress, Row
 from llmclient.batches.members import batch_order, members_of
 from llmclient.batches.routing import Router
 from llmclient.batches.scheduler import Scheduler
@@ -32,7 +33,22 @@ from llmclient.database import checked_path
 from llmclient.errors import ConfigurationError, InvalidRequestError, LlmError
 
 _LINGER = 60.0  # Seconds for which a part waits for a slow input to fill it further.
-_ADVICE = "put it back as it was, or name another journal"
+
+
+@dataclasses.dataclass(frozen=True)
+class Spool:
+    """A `journal=` for a caller that stores each result itself, and then leaves that prompt out.
+
+    Each prompt is a `BulkPrompt` whose id is its position: a whole number, higher than the one before. The
+    journal holds a prompt only until the caller asks for the result after its own. So all may change between
+    runs but what is at a vendor, and the file is deleted when it holds nothing.
+    """
+
+    path: str
+    describe: Callable[[int], str]  # Names a position for an error's message.
+
+    def __fspath__(self) -> str:
+        return self.path
 
 
 def journalled(
@@ -45,6 +61,8 @@ def journalled(
     if not isinstance(retry_failed, bool) or (retry_failed and journal is None):
         raise InvalidRequestError("retry_failed must be True or False, and is for a job with a journal")
     path = None if journal is None else checked_path(journal, "journal")
+    if isinstance(journal, Spool):
+        return functools.partial(SpooledJob, batch=terms, path=path, retry_failed=retry_failed, spool=journal)
     return functools.partial(JournalledJob, batch=terms, path=path, retry_failed=retry_failed)
 
 
@@ -54,6 +72,7 @@ class JournalledJob(BulkJob):
     _is_open = _reading_ended = False
     _read = 0  # How many prompts have been read and found unchanged.
     _woken: anyio.Event | None = None
+    _advice = "put it back as it was, or name another journal"
 
     def __init__(
         self,
@@ -80,11 +99,13 @@ class JournalledJob(BulkJob):
         self._spawn(functools.partial(self._or_stop, self._take_back))
         try:
             async with numbered(self._prompts) as prompts:
-                async for position, item in prompts:
+                async for index, item in prompts:
                     self._owed += 1
-                    await self._or_stop(functools.partial(self._meet, position, *split_id(item)))
+                    id, prompt = split_id(item)
+                    position = self._position(index, id)
+                    await self._or_stop(functools.partial(self._meet, position, id, prompt))
                     self._read = position + 1
-                    if position % 100 == 99:
+                    if index % 100 == 99:
                         await anyio.lowlevel.checkpoint()
                     if self._reading_stopped or self._cancelled:
                         return
@@ -103,9 +124,9 @@ class JournalledJob(BulkJob):
         if stored is not None:
             header.name, header.began = stored.name, stored.began or header.began
             problem = changed(stored.asked, asked) or ("" if {*stored.chain} <= {*chain} else "the chain")
-            if problem and journal.first_paid_for(0) is not None:
-                raise InvalidRequestError(f"{problem} has changed since {journal.path} was begun: {_ADVICE}")
-            if self._retry_failed or problem or (stored.chain, stored.max_tokens) != (chain, limit):
+            if problem or (stored.chain, stored.max_tokens) != (chain, limit):
+                self._accept_change(problem)
+            elif self._retry_failed:
                 journal.forget_failures()
         journal.save_header(header)
         deadline = (header.began or 0) + (batch.deadline or math.inf)
@@ -114,6 +135,14 @@ class JournalledJob(BulkJob):
         self._is_open = True
         for part in journal.parts():
             await self._resume(part)
+
+    def _accept_change(self, problem: str) -> None:
+        """The options have changed. `problem` names those that must not, once a prompt is paid for."""
+        if problem and self._journal.first_paid_for(0) is not None:
+            raise InvalidRequestError(
+                f"{problem} has changed since {self._journal.path} was begun: {self._advice}"
+            )
+        self._journal.forget_failures()
 
     async def _resume(self, part: Part) -> None:
         """Its key and its budget are those of its prompts' call, which the hooks have a say in."""
@@ -136,6 +165,15 @@ class JournalledJob(BulkJob):
             self._journal.forget_part(part)
 
     # Reading the input
+
+    def _position(self, index: int, id: Any) -> int:
+        return index
+
+    def _changed_prompt(self, position: int) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"the prompt at index {position}, or its id, has changed since {self._journal.path} "
+            f"recorded it: {self._advice}"
+        )
 
     async def _meet(self, position: int, id: Any, prompt: Any) -> None:
         row = self._journal.row(position) if self._journal.is_kept else None
@@ -169,16 +207,13 @@ class JournalledJob(BulkJob):
             and row.place != FAILED
             and (row.place != READY or row.reply)
         ):
-            raise InvalidRequestError(
-                f"the prompt at index {row.position}, or its id, has changed since {self._journal.path} "
-                f"recorded it: {_ADVICE}"
-            )
+            raise self._changed_prompt(row.position)
 
     async def _check_length(self) -> None:
         if (position := self._journal.first_paid_for(self._read)) is not None:
             raise InvalidRequestError(
                 f"the input has {self._read} prompts, but {self._journal.path} has one "
-                f"at index {position}: {_ADVICE}"
+                f"at index {position}: {self._advice}"
             )
 
     def _stored_result(self, row: Row, stored: bytes, id: Any) -> BulkResult[Any]:
@@ -300,3 +335,58 @@ class JournalledJob(BulkJob):
             self.runtime.start_task(leave, close)
         else:
             close()
+
+
+class SpooledJob(JournalledJob):
+    """A job whose journal is a `Spool`."""
+
+    _advice = "put it back until the vendor's jobs are collected, or delete that file to give them up"
+    _taken: int | None = None  # The position of the result that the caller is storing.
+
+    def __init__(self, *arguments: Any, spool: Spool, **keywords: Any) -> None:
+        self._spool = spool
+        super().__init__(*arguments, **keywords)
+
+    async def next(self) -> BulkResult[Any]:
+        if self._taken is not None:
+            self._journal.forget(self._taken)
+            self._taken = None
+        result = await super().next()
+        self._taken = result.index
+        return result
+
+    async def join(self) -> None:
+        await super().join()
+        if self._is_open:
+            self._is_open = False
+            self._journal.close_and_delete_if_empty()
+
+    def _accept_change(self, problem: str) -> None:
+        self._journal.forget_unless_at_vendor(0)
+        super()._accept_change(problem)
+
+    def _position(self, index: int, id: Any) -> int:
+        return int(id)
+
+    def _changed_prompt(self, position: int) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"{self._spool.describe(position)} has changed since {self._journal.path} recorded it: "
+            + self._advice
+        )
+
+    def _check_unchanged(self, row: Row | None, digest: str) -> None:
+        if row is not None and row.place != ANSWERED:
+            super()._check_unchanged(row, digest)
+
+    async def _meet(self, position: int, id: Any, prompt: Any) -> None:
+        if position > self._read:
+            self._pass_over(position)
+        await super()._meet(position, id, prompt)
+
+    async def _check_length(self) -> None:
+        self._pass_over(END)
+
+    def _pass_over(self, before: int) -> None:
+        """The input has left out the positions from the last one that it gave up to this one."""
+        if (position := self._journal.forget_unless_at_vendor(self._read, before)) is not None:
+            raise self._changed_prompt(position)

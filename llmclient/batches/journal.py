@@ -37,6 +37,7 @@ LAYOUT = Layout(
     is_exclusive=True,  # Two runs of one job would send every prompt twice.
 )
 READY, ANSWERED, FAILED = 0, -1, -2
+END = 2**62  # Past every position.
 STEP = 500  # Prompts in one query, so that neither memory nor the event loop has to hold many.
 
 
@@ -112,6 +113,12 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
+    def close_and_delete_if_empty(self) -> None:
+        is_empty = not self._select("SELECT 1 FROM prompts UNION ALL SELECT 1 FROM parts LIMIT 1")
+        self.close()
+        if is_empty:
+            self.path.unlink(missing_ok=True)
+
     def sync(self) -> None:
         """Wait for the disk, so that what was written outlasts a power cut too."""
         self._select("PRAGMA wal_checkpoint")
@@ -130,7 +137,7 @@ class Journal:
     def row(self, position: int) -> Row | None:
         return next(iter(self._rows("position = ?", position)), None)
 
-    def rows_at(self, place: int, after: int = -1, before: int = 2**62, most: int = STEP) -> list[Row]:
+    def rows_at(self, place: int, after: int = -1, before: int = END, most: int = STEP) -> list[Row]:
         where = "place = ? AND position > ? AND position < ? ORDER BY position LIMIT ?"
         return self._rows(where, place, after, before, most)
 
@@ -163,6 +170,15 @@ class Journal:
 
     def forget(self, position: int) -> None:
         self._change("DELETE FROM prompts WHERE position = ?", position)
+
+    def forget_unless_at_vendor(self, start: int, before: int = END) -> int | None:
+        """Forget a range of prompts. Return the first that is kept, being with a vendor or just back."""
+        within = "FROM prompts WHERE position >= ? AND position < ?"
+        # The plus signs keep SQLite to the range, and off the index of places.
+        is_done_with = "+place < 0 OR (+place = 0 AND reply IS NULL)"
+        self._change(f"DELETE {within} AND ({is_done_with})", start, before)
+        kept = self._select(f"SELECT position {within} LIMIT 1", start, before)
+        return int(kept[0][0]) if kept else None
 
     def forget_failures(self) -> None:
         self._change("UPDATE prompts SET result = NULL WHERE place = ?", FAILED)

@@ -140,7 +140,7 @@ class BulkJob:
         template: CallContext,
         prompts: Prompts,
         concurrency: int,
-        progress: bool,
+        progress: "bool | Progress",
     ) -> None:
         self.runtime = runtime.current()
         self._dispatcher, self._template = dispatcher, template
@@ -153,7 +153,8 @@ class BulkJob:
         if progress:
             from llmclient.calls.progress import Progress
 
-            self._progress = Progress(len(prompts) if isinstance(prompts, Sized) else None)
+            total = len(prompts) if isinstance(prompts, Sized) else None
+            self._progress = progress if isinstance(progress, Progress) else Progress(total)
         self._prompts, self._answer_one = prompts, PatientAnswers()
         self._spawn(self._feed)
 

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterable
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llmclient.core.response import Attempt
-
-if TYPE_CHECKING:
-    from tqdm import tqdm
 
 
 class Spend:
@@ -30,21 +27,17 @@ class Spend:
         return f"{'at least ' if self.has_unpriced else ''}${self.dollars:.4f}"
 
 
-def open_bar(total: int | None, **options: Any) -> "tqdm[Any]":
-    """A bar that counts prompts. The options are tqdm's."""
-    from tqdm import tqdm
-
-    return tqdm(total=total, unit=" prompts", miniters=1, **options)
-
-
 class Progress:
     """The bar that `generate_many(progress=True)` shows. It counts the prompts that are done."""
 
-    def __init__(self, total: int | None) -> None:
+    def __init__(self, total: int | None, **options: Any) -> None:
+        """The options are tqdm's."""
+        from tqdm import tqdm
+
         self._failed = 0
         self._queued: int | None = None  # Only a job that uses vendors' batches has this.
         self._spend = Spend()
-        self._bar = open_bar(total, postfix=self._summary())
+        self._bar = tqdm(total=total, unit=" prompts", miniters=1, postfix=self._summary(), **options)
 
     def add(self, attempts: Iterable[Attempt], failed: bool) -> None:
         self._failed += failed
@@ -53,9 +46,9 @@ class Progress:
         self._bar.update()
 
     def show_queued(self, count: int, total: int | None) -> None:
-        """`count` prompts are in vendors' batches. `total` is given once the input has been read."""
+        """`count` prompts are in vendors' batches. `total` is for a bar that was opened without one."""
         self._queued = count
-        self._bar.total = total or self._bar.total
+        self._bar.total = self._bar.total or total
         self._bar.set_postfix_str(self._summary())
 
     def close(self) -> None:

@@ -83,7 +83,7 @@ def test_an_input_saved_another_way_is_the_same_input(cli, server, end):
     assert [(r["line"], r["content"]) for r in results()] == [(1, "re: é"), (3, "re: a\u2028b")]
 
 
-@pytest.mark.parametrize("data", [b'[\n"a",\n"b"\n]', b'\n[\n"a"\n]', '"a"\n'.encode("utf-16")])
+@pytest.mark.parametrize("data", [b'{\n"rows": [\n"a"\n]\n}', '"a"\n'.encode("utf-16")])
 def test_another_kind_of_file_is_refused(cli, server, data):
     IN.write_bytes(data)
     assert "must be JSON Lines in UTF-8" in cli(*BATCH).err and not server.requests
