@@ -15,14 +15,13 @@ from decimal import Decimal
 from typing import Any, BinaryIO
 
 from llmclient import InvalidRequestError, to_messages
-from llmclient.cli.batch_rows import NOT_TEXT, Row, Template
+from llmclient.cli.batch_rows import DEEPEST, NOT_TEXT, Row, Template, depth_of
 from llmclient.cli.batch_tables import read_delimited, read_workbook
 from llmclient.cli.schema import unique_keys
 from llmclient.extras import needs_extra
 
-_DEEPEST = 100  # A deeper value would overflow the stack when it is written.
 _PEEK = 1024 * 1024
-_SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+_SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".xlsx": "xlsx"}
 _FIRST_MESSAGE = re.compile(r'\[\s*\{[^{]*"(role|content)"\s*:')
 
 
@@ -109,25 +108,27 @@ class Input:
         return "jsonl" if is_named_lines or (template is None and _FIRST_MESSAGE.match(first)) else "json"
 
     def _lines(self) -> Iterator[Row]:
-        is_first = True
+        has_begun = False  # Some line was JSON.
         with self._text() as text:
             for number, line in enumerate(text, 1):
                 if not (line := _stripped(line)):
                     continue
-                if is_first and (line == "{" or line.startswith(("\udcff\udcfe", "\udcfe\udcff"))):
+                if not has_begun and (
+                    line in ("[", "{") or line.startswith(("\udcff\udcfe", "\udcfe\udcff"))
+                ):
                     raise InvalidRequestError(
-                        f"{self.name} must be JSON Lines in UTF-8, with one prompt on each line, "
-                        "or a JSON array in UTF-8. For a table, add --input-format csv"
+                        f"{self.name} must be JSON Lines in UTF-8, with one prompt on each line, or a JSON "
+                        f"array with nothing round it, and line {number} fits neither"
                     )
                 row = _parse_line(number, line)
-                if is_first and row.problem is not None and line[0] not in '{["':
+                has_begun = has_begun or row.problem is None
+                if not has_begun and line[0] not in '{["':
                     row = row._replace(problem=f"{row.problem}. For a table, add --input-format csv")
-                is_first = False
                 yield row
 
     def _items(self) -> Iterator[Row]:
         with needs_extra("cli", "Reading a JSON array"):
-            import ijson
+            import ijson  # type: ignore[import-untyped]
 
         self._file.seek(3 if self._file.read(3) == codecs.BOM_UTF8 else 0)
         # `ijson.items` would hide a repeated key, and its memory grows with the square of the depth.
@@ -143,7 +144,7 @@ class Input:
                     keys[-1].add(value)
                 elif event in ("start_map", "start_array"):
                     keys.append(set())
-                    if len(keys) > _DEEPEST:
+                    if len(keys) > DEEPEST:
                         raise InvalidRequestError(f"item {number} of {self.name} is nested too deeply")
                 elif event in ("end_map", "end_array"):
                     if not keys:
@@ -194,16 +195,4 @@ def _parse_line(number: int, text: str) -> Row:
         )
     except (ValueError, RecursionError):
         return Row(number, None, "the line has too long a number, or is nested too deeply")
-    return row if _depth(row.value) <= _DEEPEST else Row(number, None, "the line is nested too deeply")
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [
-        item
-        for holder in level
-        if isinstance(holder, dict | list)
-        for item in (holder.values() if isinstance(holder, dict) else holder)
-    ]:
-        depth += 1
-    return depth
+    return row if depth_of(row.value) <= DEEPEST else Row(number, None, "the line is nested too deeply")

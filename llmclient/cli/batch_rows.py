@@ -13,6 +13,7 @@ from llmclient.core.prompt import read_prompt, to_messages
 from llmclient.core.settings import nearest
 
 KEYS = ("id", "prompt", "messages", "system")
+DEEPEST = 100  # A deeper value would overflow the stack when it is written.
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # In text that was decoded with `surrogateescape`.
 
 
@@ -25,6 +26,18 @@ class Row(NamedTuple):
 def fold(name: str) -> str:
     """A column's name without what people vary: letter case, spaces, and underscores for spaces."""
     return " ".join(name.replace("\ufeff", "").replace("_", " ").casefold().split())
+
+
+def depth_of(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [
+        item
+        for holder in level
+        if isinstance(holder, dict | list)
+        for item in (holder.values() if isinstance(holder, dict) else holder)
+    ]:
+        depth += 1
+    return depth
 
 
 class Template:

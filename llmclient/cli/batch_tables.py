@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from llmclient import InvalidRequestError, LlmError
 from llmclient.cli import terminal
-from llmclient.cli.batch_rows import KEYS, NOT_TEXT, Row, Template, fold
+from llmclient.cli.batch_rows import DEEPEST, KEYS, NOT_TEXT, Row, Template, depth_of, fold
 from llmclient.extras import needs_extra
 
 SEPARATORS = ",;\t|"
@@ -85,7 +85,7 @@ def _rows(
     folded = [fold(cell) for cell in header.cells[:named]]
     used = {"id", "system", *(map(fold, template.names) if template else KEYS)}
     for line, cells in enumerate(table, 1):
-        if not any(cell.strip() for cell in cells):
+        if "".join(cells).strip() in ("", "```"):  # A table that was copied from a chat ends with a fence.
             continue
         if line < header.line:
             terminal.notice(f"llmclient: row {line} of {name} is above the header, so it is left out")
@@ -106,10 +106,13 @@ def _rows(
                 "give every cell, and put quotes round one that holds a separator or a line break"
             )
         elif template is None and fields.get("messages") is not None:
-            try:
-                fields["messages"] = json.loads(fields["messages"])
-            except (ValueError, RecursionError):
-                problem = "the cell for 'messages' is not JSON"
+            messages = None
+            with contextlib.suppress(ValueError, RecursionError):
+                messages = json.loads(fields["messages"])
+            if isinstance(messages, list) and depth_of(messages) <= DEEPEST:
+                fields["messages"] = messages
+            else:
+                problem = "the cell for 'messages' is not a list of messages in JSON"
         yield Row(line, fields, problem)
 
 
