@@ -133,8 +133,9 @@ def batch(
 
 def _forecast(job: "Job", client: LlmClient, settings: dict[str, Any], is_batched: bool) -> None:
     from llmclient.batches.forecast import Forecast
+    from llmclient.calls.options import GENERATE
 
-    lines = job.forecast(Forecast(client._dispatcher.context("generate", settings), is_batched))
+    lines = job.forecast(Forecast(client._dispatcher.context(GENERATE, settings), is_batched))
     terminal.table(["Dry run", "Nothing was sent"], lines)
     if job.failed:
         terminal.error_line(f"{job.failed:,} would fail; {job.first_failure()}")
