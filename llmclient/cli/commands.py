@@ -1,11 +1,8 @@
-"""The `ask`, `chat`, `preview`, `check` and `models` commands. Their docstrings are their help text."""
+"""The `preview`, `check`, `models` and `embed` commands. Their docstrings are their help text."""
 
 import asyncio
-import contextlib
-import io
 import json
 import re
-import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -14,30 +11,19 @@ import typer
 
 import llmclient
 from llmclient import (
-    ChatMessage,
     Check,
-    ConfigurationError,
+    Embeddings,
+    InvalidRequestError,
     LlmClient,
     LlmError,
-    Media,
     Pool,
     Preview,
-    Prompt,
     Provider,
-    Response,
-    Text,
 )
 from llmclient.cli import options, terminal
-from llmclient.cli.options import attachment, read_turn, user_turn
-from llmclient.cli.terminal import error_record, response_record
-
-_ENDINGS = {
-    "length": "the answer was cut short at the token limit; --max-tokens raises it",
-    "content_filter": "the provider refused or filtered the answer",
-}
-
-_CHAT_HELP = '/attach FILE, /clear, /exit. """ starts and ends several lines. Ctrl-C stops an answer.'
-_FENCE = '"""'
+from llmclient.cli.configuration import find_file, route_names
+from llmclient.cli.options import read_turn
+from llmclient.cli.terminal import error_record
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{1000,}")
 
@@ -56,150 +42,16 @@ _ADVICE: dict[type[LlmError], str] = {
 _UNREACHABLE_ADVICE = "Check that the server is running, and the base URL and any proxy."
 
 
-def ask(
-    prompt: options.Words = None,
-    provider: options.Providers = None,
-    config: options.Config = None,
-    system: options.System = None,
-    attach: options.Attachments = None,
-    max_tokens: options.MaxTokens = None,
-    temperature: options.Temperature = None,
-    reasoning: options.Reasoning = None,
-    timeout: options.Timeout = None,
-    as_json: options.Json = False,
-) -> None:
-    """Stream the answer to a prompt, to piped text, or to both."""
-    client = options.make_client(provider, config)
-    settings = options.call_options(system, max_tokens, temperature, reasoning, timeout)
-    asyncio.run((_show_record if as_json else show_answer)(client, [read_turn(prompt, attach)], settings))
-
-
-async def _show_record(client: LlmClient, prompt: Prompt, settings: dict[str, Any]) -> None:
-    async with client:
-        terminal.write(terminal.json_line(response_record(await client.generate(prompt, **settings))))
-
-
-async def show_answer(client: LlmClient, prompt: Prompt, options: dict[str, Any]) -> Response[Any]:
-    """Print an answer as it arrives, and then any warnings about it. Return the whole response."""
-    last, held = "\n", ""
-    try:
-        async with client, client.generate_stream(prompt, **options) as stream:
-            async for piece in stream.iter_text():
-                text = held + piece
-                held = "\r" if text.endswith("\r") else ""  # Its "\n" may start the next piece.
-                terminal.write(text := text.removesuffix(held))
-                last = text or last
-    finally:
-        if not last.endswith("\n"):  # Start a new line for an error or the shell's prompt.
-            terminal.write("\n")
-    response: Response[Any] = stream.response
-    if ending := _ENDINGS.get(response.finish_reason):
-        terminal.notice(f"llmclient: {ending}", "yellow")
-    for problem in dict.fromkeys(str(attempt.error) for attempt in response.attempts if attempt.error):
-        terminal.notice(f"passed over {problem}")
-    if sys.stdout.isatty() and sys.stderr.isatty():
-        _show_source(response)
-    return response
-
-
-def _show_source(response: Response[Any]) -> None:
-    facts = [response.provider, response.model, f"{response.latency_ms / 1000:.1f} s"]
-    if (tokens := response.usage.total_tokens) is not None:
-        facts.append(f"{tokens:,} tokens")
-    terminal.notice(" · ".join(facts))
-
-
-def chat(
-    provider: options.Providers = None,
-    config: options.Config = None,
-    system: options.System = None,
-    max_tokens: options.MaxTokens = None,
-    temperature: options.Temperature = None,
-    reasoning: options.Reasoning = None,
-    timeout: options.Timeout = None,
-) -> None:
-    """Hold a conversation. When input is piped, each line is a turn."""
-    client = options.make_client(provider, config)
-    settings = options.call_options(system, max_tokens, temperature, reasoning, timeout)
-    client.preview("?", **settings)  # Report a wrong option before anything is typed.
-    typed = sys.stdin.isatty()
-    history: list[ChatMessage] = []
-    attached: list[Text | Media] = []
-    if typed:
-        terminal.notice(_CHAT_HELP)
-    for text in _turns(typed):
-        command, _, argument = text.partition(" ")
-        try:
-            if text in ("/exit", "/quit"):
-                return
-            if text == "/clear":
-                history, attached = [], []
-            elif command == "/attach" and argument:
-                attached.append(attachment(argument.strip().strip("'\"")))
-            elif re.fullmatch(r"/[a-z?]+", text):
-                terminal.notice(_CHAT_HELP)
-            else:
-                turn, attached = user_turn(text, attached), []
-                # Each turn has its own event loop. A loop that was paused during `input` would hold
-                # connections that the server has closed.
-                response = asyncio.run(show_answer(client, [*history, turn], settings))
-                history += [turn, response.message]
-        except KeyboardInterrupt:
-            if not typed:
-                raise
-            terminal.notice("stopped; that turn is left out of the conversation")
-        except LlmError as error:
-            # With piped input, the later turns would continue without this one, so stop.
-            if not typed or isinstance(error, ConfigurationError):
-                raise
-            terminal.error_line(error)
-
-
-def _turns(typed: bool) -> Iterator[str]:
-    """Yield each turn of the input. `typed` says that it comes from a terminal."""
-    if typed:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  It gives `input` editing and history.
-    elif isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
-    lines: list[str] | None = None  # The lines so far, while a multi-line turn is open.
-    with contextlib.suppress(EOFError):
-        while True:
-            line = _read_line(typed, "> " if lines is None else ". ")
-            if line.strip() == _FENCE:
-                text, lines = ("", []) if lines is None else ("\n".join(lines), None)
-            elif lines is None:
-                text = line.strip()
-            else:
-                text = ""
-                lines.append(line)
-            if text.strip():
-                yield text
-    if lines and not typed:
-        yield "\n".join(lines)
-
-
-def _read_line(typed: bool, mark: str) -> str:
-    shows_mark = typed and sys.stdout.isatty()
-    if typed and not shows_mark:
-        typer.echo(mark, nl=False, err=True)
-    try:
-        line = input(mark if shows_mark else "")
-    except (EOFError, KeyboardInterrupt):
-        if typed:
-            typer.echo(err=True)  # Start a new line for the shell's prompt.
-        raise
-    if not typed and re.search("[\0\udc80-\udcff]", line):
-        raise ConfigurationError("standard input is not UTF-8 text")
-    return line
-
-
 def preview(
     prompt: options.Words = None,
+    model: options.Model = None,
     provider: options.Providers = None,
     config: options.Config = None,
     system: options.System = None,
     attach: options.Attachments = None,
+    document: options.Documents = None,
+    schema: options.Schema = None,
+    search: options.Search = False,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = None,
     reasoning: options.Reasoning = None,
@@ -207,9 +59,10 @@ def preview(
     as_json: options.Json = False,
 ) -> None:
     """Show what each provider would be sent, with secrets masked. Nothing is sent."""
-    client = options.make_client(provider, config)
+    client = options.make_client(provider, config, model)
     settings = options.call_options(system, max_tokens, temperature, reasoning)
-    previews = client.preview([read_turn(prompt, attach)], stream=stream, **settings)
+    settings |= options.answer_options(schema, search)
+    previews = client.preview([read_turn(prompt, attach, document)], stream=stream, **settings)
     if as_json:
         records = [{**msgspec.structs.asdict(one), "error": error_record(one.error)} for one in previews]
         terminal.write(terminal.json_line(records))
@@ -232,13 +85,14 @@ def _show_preview(one: Preview) -> None:
 
 
 def check(
+    model: options.Model = None,
     provider: options.Providers = None,
     config: options.Config = None,
     timeout: options.Timeout = 30,
     as_json: options.Json = False,
 ) -> None:
     """Make one tiny call to each provider, and say what to do about a failure."""
-    rows = asyncio.run(_check(options.make_client(provider, config), timeout))
+    rows = asyncio.run(_check(options.make_client(provider, config, model), timeout))
     if as_json:
         terminal.write(terminal.json_line([_check_record(row) for row in rows]))
     else:
@@ -325,3 +179,66 @@ async def _list_all(
 
     async with client:
         return await asyncio.gather(*map(list_one, endpoints))
+
+
+def embed(
+    texts: Annotated[
+        list[str] | None, typer.Argument(metavar="TEXT", help="Each argument is one text.")
+    ] = None,
+    model: options.Model = None,
+    provider: options.Providers = None,
+    config: options.Config = None,
+    file: Annotated[
+        list[str] | None, typer.Option("--file", "-f", metavar="FILE", help="A text file. Repeatable.")
+    ] = None,
+    lines: Annotated[
+        bool, typer.Option("--lines", help="Embed each line of a file or a pipe apart.")
+    ] = False,
+    dimensions: Annotated[int | None, typer.Option(metavar="N", help="The length of each vector.")] = None,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print a vector for each text, as JSON Lines."""
+    if model is None and not provider and "embed" in route_names(find_file(config)):
+        model = "embed"
+    client = options.make_client(provider, config, model)
+    inputs = list(_embedding_inputs(texts or [], file or [], lines))
+    if not inputs:
+        raise InvalidRequestError("there is no text: give it as an argument or with --file, or pipe it in")
+    result = asyncio.run(_embed(client, [text for _, text in inputs], dimensions, timeout))
+    rows = [{**label, "vector": vector} for (label, _), vector in zip(inputs, result.vectors, strict=True)]
+    if as_json:
+        cost = None if result.cost is None else float(result.cost)
+        facts = {"provider": result.provider, "model": result.model, "usage": result.usage, "cost": cost}
+        terminal.write(terminal.json_line({"embeddings": rows, **facts}))
+    else:
+        for row in rows:
+            terminal.write(terminal.json_line(row))
+
+
+def _embedding_inputs(
+    texts: list[str], files: list[str], by_line: bool
+) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield each text, after the fields that tell its result from the others."""
+    yield from [({"text": text}, text) for text in texts if text != "-"]
+    sources: list[tuple[dict[str, str], object]] = [
+        ({"file": name}, options.read_source(name)) for name in files
+    ]
+    if "-" in texts or not (texts or files):
+        sources.append(({}, options.as_text(options.read_input(asked_for="-" in texts))))
+    for label, text in sources:
+        if not isinstance(text, str):
+            raise InvalidRequestError(f"{label.get('file', 'standard input')} is not UTF-8 text")
+        if by_line:
+            yield from [({**label, "text": line}, line) for line in text.split("\n") if line.strip()]
+        elif text.strip():
+            yield label or {"text": text}, text
+        elif label:
+            raise InvalidRequestError(f"{label['file']} is empty")
+
+
+async def _embed(
+    client: LlmClient, texts: list[str], dimensions: int | None, timeout: float | None
+) -> Embeddings:
+    async with client:
+        return await client.embed(texts, dimensions, timeout=timeout)

@@ -1,5 +1,6 @@
 """What the user gives a command: the shared options, and a prompt with its piped text and attachments."""
 
+import codecs
 import os
 import re
 import sys
@@ -11,8 +12,9 @@ from typing import Annotated, Any
 
 import typer
 
-from llmclient import ChatMessage, ConfigurationError, InvalidRequestError, LlmClient, Media, Text
+from llmclient import ChatMessage, Document, InvalidRequestError, LlmClient, LlmError, Media, Text
 from llmclient.cli import terminal
+from llmclient.cli.configuration import read_setup as read_setup
 
 Providers = Annotated[
     list[str] | None,
@@ -28,6 +30,17 @@ Attachments = Annotated[
     list[str] | None,
     typer.Option("--attach", "-a", metavar="FILE|URL", help="An image, a PDF, audio or text. Repeatable."),
 ]
+Documents = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--document", "-d", metavar="FILE", help="Text or a PDF for the answer to cite. Repeatable."
+    ),
+]
+Schema = Annotated[
+    str | None, typer.Option("--schema", metavar="FILE", help="A JSON Schema that the answer must match.")
+]
+Search = Annotated[bool, typer.Option("--search", help="Let the provider search the web.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Do not render Markdown on a terminal.")]
 System = Annotated[str | None, typer.Option("--system", "-s", metavar="TEXT", help="The system prompt.")]
 MaxTokens = Annotated[int | None, typer.Option(metavar="N", help="The most tokens in an answer.")]
 Temperature = Annotated[float | None, typer.Option(metavar="N", help="From 0 to 2.")]
@@ -49,25 +62,52 @@ class Effort(StrEnum):
 Reasoning = Annotated[Effort | None, typer.Option(metavar="LEVEL", help="off, low, medium or high.")]
 
 
-def read_setup(providers: list[str] | None, config: str | None) -> dict[str, Any]:
-    """The client's keywords: from the file or else the environment, with `--provider` over either."""
-    from llmclient.config import read_chain, read_environment, read_file
+def _model_names(incomplete: str) -> list[str]:
+    """What the shell offers for `--model`. A broken configuration must not print into the user's line."""
+    from llmclient.cli.configuration import find_file, route_names
 
-    overrides = {"providers": read_chain(",".join(providers))} if providers else {}
-    if config:
-        return read_file(config, **overrides)
     try:
-        return read_environment(**overrides)
-    except ConfigurationError as error:
-        if "no provider is named" not in str(error):
-            raise
-    raise ConfigurationError(
-        "no provider is named: use --provider (as in -p ollama:qwen3:4b), --config or LLMCLIENT_PROVIDERS"
-    )
+        file = find_file(os.environ.get("LLMCLIENT_CONFIG"))
+        return _completions([*route_names(file), *[one.model for _, one in make_client(None, file).members]])
+    except LlmError:
+        return []
 
 
-def make_client(providers: list[str] | None, config: str | None) -> LlmClient:
-    return LlmClient(**read_setup(providers, config))
+def _conversation_names(incomplete: str) -> list[str]:
+    from llmclient.cli.conversations import list_stored
+
+    return _completions([one.name for one in list_stored() if one.name])
+
+
+def _completions(names: list[str]) -> list[str]:
+    """Some shells evaluate what they are offered, so a name that would need quoting is left out."""
+    return [name for name in dict.fromkeys(names) if re.fullmatch(r"[\w./:@-]+", name)]
+
+
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help="VENDOR:MODEL, or a model of a configured vendor.",
+        autocompletion=_model_names,
+    ),
+]
+ConversationName = Annotated[
+    str | None,
+    typer.Option(
+        "--conversation",
+        "-C",
+        metavar="NAME",
+        help="Continue the history of this name, and store the new turns.",
+        autocompletion=_conversation_names,
+    ),
+]
+
+
+def make_client(providers: list[str] | None, config: str | None, model: str | None = None) -> LlmClient:
+    return LlmClient(**read_setup(providers, config, model))
 
 
 def call_options(
@@ -86,6 +126,20 @@ def call_options(
     }
 
 
+def answer_options(schema: str | None, search: bool) -> dict[str, Any]:
+    """The call's options for `--schema` and `--search`."""
+    settings: dict[str, Any] = {}
+    if schema is not None:
+        from llmclient.cli.schema import read_schema
+
+        settings["output"] = read_schema(schema)
+    if search:
+        from llmclient import WebSearch
+
+        settings["tools"] = [WebSearch()]
+    return settings
+
+
 def read_input(asked_for: bool) -> bytes:
     """All that is piped in. A terminal is read only when the user asked for that with `-`."""
     if sys.stdin is None or (sys.stdin.isatty() and not asked_for):
@@ -101,12 +155,17 @@ def read_input(asked_for: bool) -> bytes:
         timer.cancel()
 
 
-def read_turn(words: list[str] | None, attachments: list[str] | None) -> ChatMessage:
+def read_turn(
+    words: list[str] | None, attachments: list[str] | None, documents: list[str] | None = None
+) -> ChatMessage:
     """Build the user's turn. Piped text goes before the question, where models make the best use of it."""
-    parts = [attachment(source) for source in attachments or ()]
+    parts: list[Text | Media | Document] = [
+        *map(document, documents or ()),
+        *map(attachment, attachments or ()),
+    ]
     words = words or []
     question = " ".join(word for word in words if word != "-")
-    if (piped := _as_text(read_input(asked_for="-" in words))) is None:
+    if (piped := as_text(read_input(asked_for="-" in words))) is None:
         raise InvalidRequestError("standard input is not UTF-8 text: give other files with --attach")
     text = "\n\n".join(piece for piece in (piped, question) if piece.strip())
     if not text and not parts:
@@ -114,12 +173,28 @@ def read_turn(words: list[str] | None, attachments: list[str] | None) -> ChatMes
     return user_turn(text, parts)
 
 
-def user_turn(text: str, parts: Sequence[Text | Media]) -> ChatMessage:
+def user_turn(text: str, parts: Sequence[Text | Media | Document]) -> ChatMessage:
     return ChatMessage("user", (*parts, *([Text(text)] if text else [])) if parts else text)
 
 
 def attachment(source: str) -> Text | Media:
     """A file or a URL as a part. A text file is sent as text, which every provider takes."""
+    content = read_source(source)
+    return Text(f"File {Path(source).name}:\n\n{content}") if isinstance(content, str) else content
+
+
+def document(source: str) -> Document:
+    """A file as a part that the answer can cite. Its title is its path, which tells two `notes.txt` apart."""
+    content = read_source(source)
+    if isinstance(content, Media) and content.kind != "pdf":
+        raise InvalidRequestError(
+            f"{source} is not a text file or a PDF, so it cannot be cited: use --attach"
+        )
+    return Document(content, title=source)
+
+
+def read_source(source: str) -> str | Media:
+    """A text file's text, or any other file or URL as media. Raises `InvalidRequestError` for the rest."""
     if re.match(r"[a-z][a-z0-9]+://|data:", source):
         return Media.from_url(source)
     path = Path(os.path.expanduser(source))
@@ -127,8 +202,8 @@ def attachment(source: str) -> Text | Media:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidRequestError(f"cannot read {source}: {error.strerror}") from None
-    if not data.startswith((b"%PDF-", b"GIF8")) and (text := _as_text(data)) is not None:
-        return Text(f"File {path.name}:\n\n{text}")
+    if not data.startswith((b"%PDF-", b"GIF8")) and (text := as_text(data)) is not None:
+        return text
     try:
         if (media := Media.from_path(path)).kind in ("image", "pdf", "audio", "video"):
             return media
@@ -137,9 +212,11 @@ def attachment(source: str) -> Text | Media:
     raise InvalidRequestError(f"{source} is not an image, a PDF, audio, video or UTF-8 text")
 
 
-def _as_text(data: bytes) -> str | None:
+def as_text(data: bytes) -> str | None:
+    """The text with plain line ends, or None if the bytes are not text."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell saves it.
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError:
         return None
-    return None if "\0" in text else text.replace("\r\n", "\n").strip("\n")
+    return None if "\0" in text else re.sub(r"\r\n?", "\n", text).strip("\n")

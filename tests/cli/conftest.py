@@ -9,8 +9,18 @@ from llmclient.cli.app import run
 from tests.cli.helpers import COMMAND, ROOT, Terminal, echo
 
 
+@pytest.fixture
+def home(monkeypatch, tmp_path_factory):
+    """An empty home folder, so that no test reads or writes the real one."""
+    folder = tmp_path_factory.mktemp("home")
+    for name in [name for name in os.environ if name.startswith("XDG_") or name == "ZDOTDIR"]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(folder))
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def server(clean_environment, trusted, serve, monkeypatch, tmp_path):
+def server(clean_environment, trusted, serve, monkeypatch, tmp_path, home):
     """The chain is `vllm:m` on this server, which repeats the last turn. The folder is empty."""
     for name in [name for name in os.environ if name.startswith("LLMCLIENT_")]:
         monkeypatch.delenv(name)
@@ -21,7 +31,8 @@ def server(clean_environment, trusted, serve, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_BASE_URL", f"{server.url}/v1")
     monkeypatch.setenv("LLMCLIENT_PROVIDERS", "vllm:m")
     monkeypatch.setenv("LLMCLIENT_RETRIES", "0")
-    monkeypatch.delenv("NO_COLOR", raising=False)
+    for name in ("NO_COLOR", "COLUMNS", "LINES"):
+        monkeypatch.delenv(name, raising=False)
     return server
 
 

@@ -7,6 +7,8 @@ import termios
 import time
 from pathlib import Path
 
+import pyte
+
 from tests.support.answering import answer
 from tests.support.formats import CHAT
 
@@ -27,6 +29,18 @@ def echo(request):
     if said(request) == "fail":
         return CHAT.failure(400, "No.")
     return CHAT.answer("re: ", str(said(request)))(request)
+
+
+def turns(request):
+    return [message["content"] for message in request.json["messages"]]
+
+
+def screen(shown, width=200, height=40):
+    """What a terminal holds after this output, with all that scrolled off its top."""
+    display = pyte.HistoryScreen(width, height, history=10_000)
+    pyte.Stream(display).feed(shown)
+    above = ["".join(row[column].data for column in range(width)) for row in display.history.top]
+    return "\n".join(line.rstrip() for line in [*above, *display.display]).rstrip()
 
 
 def stalled(gate):
@@ -58,6 +72,9 @@ class Terminal:
     def expect(self, text):
         wait_until(lambda: self._read() is not None and text.encode() in self._data[self._seen :])
         self._seen = self._data.index(text.encode(), self._seen) + len(text.encode())
+
+    def screen(self):
+        return screen(self._read().decode(errors="replace"))
 
     def finish(self):
         """The status, and all that was shown."""

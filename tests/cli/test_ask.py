@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.helpers import COMMAND, HOSTILE, SPELT_OUT, said, stalled, wait_until
+from tests.cli.helpers import COMMAND, HOSTILE, SPELT_OUT, said, screen, stalled, wait_until
 from tests.support.formats import CHAT
 from tests.support.server import json_reply
 
@@ -87,7 +87,7 @@ def test_control_characters_are_spelt_out(cli, server):
 def test_on_a_terminal_the_source_follows(on_terminal, server):
     server.script(CHAT.failure(503, HOSTILE), CHAT.answer(HOSTILE))
     status, shown = on_terminal("ask", "-p", "vllm:a,vllm:b", "Hi").finish()
-    assert status == 0 and shown.startswith(SPELT_OUT)
+    assert status == 0 and screen(shown).splitlines()[0] == SPELT_OUT
     assert "passed over vllm" in shown and "served-model" in shown and "18 tokens" in shown
     assert "\x1b]" not in shown and "\x9b" not in shown
 

@@ -2,11 +2,7 @@ import signal
 import threading
 from pathlib import Path
 
-from tests.cli.helpers import echo, said, stalled
-
-
-def turns(request):
-    return [message["content"] for message in request.json["messages"]]
+from tests.cli.helpers import echo, said, stalled, turns
 
 
 def test_each_piped_line_is_a_turn(cli, server):

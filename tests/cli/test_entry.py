@@ -22,6 +22,7 @@ def test_without_the_extra_it_says_what_to_install(missing):
 
 def test_starting_imports_nothing_heavy():
     heavy = {"aiohttp", "httpx", "genai_prices", "sqlite3", "redis", "llmclient.config", "rich.progress"}
+    heavy |= {"markdown_it", "platformdirs", "filelock"}
     result = python(
         "import sys; before = set(sys.modules); import llmclient.cli.app\n"  # Coverage brings sqlite3.
         f"print({heavy} & set(sys.modules) - before)"
