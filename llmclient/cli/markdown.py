@@ -91,7 +91,8 @@ class MarkdownWriter:
             self._live.start()
             self._console.show_cursor()  # Or Ctrl-Z and a kill would leave the shell without one.
         height = max(self._console.height - 2, 1)
-        lines = self._block(self._held[-height:])
+        head = self._head()
+        lines = self._block(head + self._held[len(head) :][-height:])
         if self._tail:
             lines += [Text(self._tail)] if self._fence else self._prose(self._tail)
         # Wrapping is slow, so it is done only for what can be on the screen.
@@ -129,9 +130,9 @@ class MarkdownWriter:
                 self._release()
                 self._fence = None
             else:
-                self._held.append(line)
+                self._hold(line)
         elif bare.startswith("|"):
-            self._held.append(line)
+            self._hold(line)
         else:
             self._release()
             if fence := _FENCE.match(line):
@@ -141,8 +142,17 @@ class MarkdownWriter:
             if bare and not line[0].isspace():
                 self._in_list = bool(_prefix(line)[2])
             self._ready += self._prose(line)
+
+    def _hold(self, line: str) -> None:
         if len(self._held) >= _MOST_HELD:
+            head = self._head()
             self._release()
+            self._held = head
+        self._held.append(line)
+
+    def _head(self) -> list[str]:
+        """The held table's headings and divider, which each part of a long table needs."""
+        return self._held[:2] if self._fence is None and _has_head(self._held) else []
 
     def _release(self) -> None:
         self._ready += self._block(self._held)
@@ -175,9 +185,8 @@ class MarkdownWriter:
     def _table(self, lines: list[str]) -> list[Text]:
         rows = [list(_cells(line)) for line in lines]
         columns = max(map(len, rows))
-        has_head = len(rows) > 1 and bool(rows[1]) and all(map(_DIVIDER.fullmatch, rows[1]))
         # With no room for its columns, a table would lose text.
-        if not has_head or columns * 8 > self._console.width:
+        if not _has_head(lines) or columns * 8 > self._console.width:
             return [Text(line) for line in lines]
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         head, dividers, *body = [row + [""] * (columns - len(row)) for row in rows]
@@ -194,6 +203,11 @@ def _prefix(line: str) -> re.Match[str]:
     found = _PREFIX.match(line)
     assert found  # Every part of the pattern is optional.
     return found
+
+
+def _has_head(lines: list[str]) -> bool:
+    dividers = list(_cells(lines[1])) if len(lines) > 1 else []
+    return bool(dividers) and all(map(_DIVIDER.fullmatch, dividers))
 
 
 def _cells(line: str) -> Iterator[str]:

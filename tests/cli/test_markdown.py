@@ -95,6 +95,12 @@ async def test_blocks_taller_than_the_screen_are_shown_once_and_whole(draw):
     assert screen(await draw(["word " * 300] * 3), 60, 8).split() == ["word"] * 900
 
 
+async def test_a_long_table_stays_a_table(draw):
+    shown = await draw(["| n |\n|-|\n" + "".join(f"| r{n} |\n" for n in range(210))])
+    shown = screen(shown, 60, 8)  # The rows that were drawn while it was unfinished are gone by now.
+    assert "|" not in shown and re.findall(r"r\d+", shown) == [f"r{n}" for n in range(210)]
+
+
 async def test_code_can_be_copied(draw):
     line = "\techo " + "a " * 50 + "b"
     assert line in re.sub(r"\x1b\[[\d;]*m", "", await draw([f"```sh\n{line}\n```\n"]))
