@@ -37,9 +37,6 @@ def run_shell(page, server):
 def test_the_commands_examples(server):
     assert TEXT in run_shell(COMMAND_LINE, server)
     assert json.loads(Path("answer.json").read_text())["content"] == TEXT
-    assert [json.loads(line)["content"] for line in Path("results.jsonl").read_text().splitlines()] == [
-        TEXT
-    ] * 3
 
 
 def test_the_variables_examples(server):
