@@ -8,10 +8,10 @@ hook has let it through.
 import hashlib
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from itertools import takewhile
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import anyio
 import msgspec
@@ -27,6 +27,7 @@ from llmclient.core.events import DoneEvent, Event, RestartEvent
 from llmclient.core.messages import ChatMessage, final_text
 from llmclient.core.output import Mismatch
 from llmclient.core.response import Embeddings, Response, Usage
+from llmclient.core.verbatim import SENT_VERBATIM, FrameEvent
 from llmclient.errors import ClientClosedError, LlmError, ProviderError
 from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
@@ -51,6 +52,14 @@ class _Answer(msgspec.Struct):
 
     response: dict[str, Any]
     output_is_wrapped: bool
+    frames: list[tuple[str, bytes]] = []  # Of a stream that the gateway passed on as it came.
+
+
+class Hit(NamedTuple):
+    """A stored answer, as it is given out."""
+
+    response: Response[Any]
+    frames: list[FrameEvent]
 
 
 class _Vector(msgspec.Struct, array_like=True):
@@ -151,13 +160,14 @@ class SharedAnswer:
         if flight.pays(self):
             self._call.attempts = flight.call.attempts
             return response
-        return _read_answer(_write_answer(response, flight.call), self._call, self._began)
+        return _read_answer(_write_answer(response, flight.call), self._call, self._began).response
 
     async def keep(self) -> None:
         """The hooks have let the answer through, so store it if it is whole."""
         response = self._flight.result
         if response is not None and self._flight.pays(self) and _is_whole(response):
-            await self._cache.put({self._key: _write_answer(response, self._flight.call)})
+            entry = _write_answer(response, self._flight.call, self._flight.events)
+            await self._cache.put({self._key: entry})
 
     async def advance(self) -> None:
         flight = self._flight
@@ -200,8 +210,8 @@ class CachedCalls:
         hooked: HookedCall | None,
     ) -> Response[Any]:
         found = await self._find(call, messages, perform, lambda _: perform(call, messages))
-        if isinstance(found, Response):
-            return found if hooked is None else await hooked.after(found)
+        if isinstance(found, Hit):
+            return found.response if hooked is None else await hooked.after(found.response)
         try:
             response = await found.response()
             response = response if hooked is None else await hooked.after(response)
@@ -210,7 +220,7 @@ class CachedCalls:
             found.close()
         return response
 
-    async def stream(self, call: CallContext, messages: list[ChatMessage]) -> Response[Any] | SharedAnswer:
+    async def stream(self, call: CallContext, messages: list[ChatMessage]) -> Hit | SharedAnswer:
         async def read(flight: _Flight[Response[Any]]) -> Response[Any]:
             run = flight.run = ChatRun(Chat(call, messages, streaming=True))
             while not run.closed:
@@ -283,20 +293,22 @@ class CachedCalls:
         messages: list[ChatMessage],
         way: Hashable,
         work: Callable[[_Flight[Response[Any]]], Awaitable[Response[Any]]],
-    ) -> Response[Any] | SharedAnswer:
+    ) -> Hit | SharedAnswer:
         """The stored answer, or a part in the request for it. Only calls made in one `way` share that."""
         began, chat = time.perf_counter(), Chat(call, messages)
         kind = "generate with frames" if call.policy.get("keep_frames") else "generate"
+        if way == "stream" and "verbatim" in call.options:
+            kind += " for a relayed stream"  # Frames cannot be made from a whole body, nor it from them.
         key = _key(call, kind, call.chain.targets, chat.identity, chat.settings)
         place = self._place(call, key, way)
         if place not in self._flights and not _refreshes(call) and (stored := await self._cache.get([key])):
             try:
-                response = _read_answer(stored[key], call, began)
+                hit = _read_answer(stored[key], call, began)
             except (LlmError, Mismatch, *codec.MALFORMED):
                 pass  # The type has a new validator, or the entry is from a newer release.
             else:
-                if "accept" not in call.policy or await call_hook(call.policy["accept"], response):
-                    return response
+                if "accept" not in call.policy or await call_hook(call.policy["accept"], hit.response):
+                    return hit
         return SharedAnswer(
             self._cache, key, call, self._flights.get(place) or self._launch(call, place, work)
         )
@@ -350,19 +362,28 @@ def _refreshes(call: CallContext) -> bool:
 def _is_whole(response: Response[Any]) -> bool:
     is_sound = all([call.arguments is not None for call in response.tool_calls])
     has_content = bool(response.content.strip() or response.tool_calls or len(response.message.parts) > 1)
-    return response.finish_reason in ("stop", "tool_calls") and is_sound and has_content
+    # A stream that ends with no reason is let through, as some servers give none. But it may have been cut.
+    has_ended = response.raw_finish_reason is not None or isinstance(response.raw, dict)
+    return response.finish_reason in ("stop", "tool_calls") and is_sound and has_content and has_ended
 
 
-def _write_answer(response: Response[Any], call: CallContext) -> bytes:
+def _write_answer(response: Response[Any], call: CallContext, events: Sequence[Event] = ()) -> bytes:
     """Attempts hold the caller's metadata, and headers are true only for the moment, so neither is kept."""
     kept = replace(response, attempts=(), headers={}, output=None, cached=True).to_dict()
-    return codec.encode(_Answer(codec.fix_surrogates(kept), call.output_is_wrapped))
+    last_attempt = takewhile(lambda event: type(event) is not RestartEvent, reversed(events))
+    frames = [(event.name, event.data) for event in last_attempt if type(event) is FrameEvent]
+    return codec.encode(_Answer(codec.fix_surrogates(kept), call.output_is_wrapped, frames[::-1]))
 
 
-def _read_answer(data: bytes, call: CallContext, began: float) -> Response[Any]:
+def _read_answer(data: bytes, call: CallContext, began: float) -> Hit:
     stored = _ANSWER.decode(data)
     response, output = Response.from_dict(stored.response), None
     call.output_is_wrapped = stored.output_is_wrapped
-    if "output" in call.policy and response.finish_reason != "tool_calls":
+    if (
+        "output" in call.policy
+        and response.finish_reason != "tool_calls"
+        and SENT_VERBATIM not in response.notes
+    ):
         output = call.policy["output"].validate(final_text(response.message), stored.output_is_wrapped)
-    return replace(response, output=output, latency_ms=(time.perf_counter() - began) * 1000)
+    response = replace(response, output=output, latency_ms=(time.perf_counter() - began) * 1000)
+    return Hit(response, [FrameEvent(name, data) for name, data in stored.frames])

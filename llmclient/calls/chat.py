@@ -151,6 +151,7 @@ class Chat(Operation[Response[Any]]):
         if "verbatim" in self.call.options:
             request.keeps_frames |= request.verbatim
             prepared.headers = request.headers
+            self.call.options["verbatim"].records[:] = [self.call.attempts]
         return prepared
 
     def hide_secrets(self, known: Sequence[str]) -> None:

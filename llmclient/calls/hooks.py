@@ -95,6 +95,8 @@ class Hooks:
         if not isinstance(hooks, list | tuple):
             raise ConfigurationError("hooks must be a list, as in hooks=[AuditLog()]")
         self.all = [_read_hook(hook) for hook in hooks]
+        self.guard_prompts = any([hook.before is not None for hook in self.all])
+        self.guard_answers = any([hook.after is not None or hook.event is not None for hook in self.all])
         self.unfinished: set[Future[None]] = set()  # The `ended` methods that are still running.
 
     async def aclose(self) -> None:

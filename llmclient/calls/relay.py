@@ -7,7 +7,7 @@ are made from those events, and not taken from the run.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy, deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -156,6 +156,8 @@ class _Hold:
     async def push(self, event: Event, out: list[Event]) -> None:
         if type(event) is RestartEvent:
             self._held.clear()
+        elif type(event) is FrameEvent:  # It may hold more than the response that the hook judges.
+            return
         elif type(event) is not DoneEvent:
             self._held.append(event)
         else:
@@ -269,6 +271,7 @@ class Relay:
     async def _open(self) -> list[Event]:
         """Run `before`, and find who answers. Return the events of an answer that is already whole."""
         self._runtime, answer = runtime.current(), None
+        frames: Sequence[Event] = ()
         if (hooked := self._hooked) is not None:
             answer = await hooked.before()
             self._call, self._messages = hooked.context, hooked.subject()
@@ -284,14 +287,17 @@ class Relay:
         if answer is None and not self.closed:
             if (cache := self._cache_for(call)) is not None:
                 found = await cache.stream(call, self._messages)
-                answer, self._inner = (found, None) if isinstance(found, Response) else (None, found)
+                if isinstance(found, tuple):
+                    answer, frames = found
+                else:
+                    self._inner = found
             else:
                 self._inner = ChatRun(Chat(call, self._messages, streaming=True))
         if self.closed:  # By another task, meanwhile.
             self.close()
         elif self._restarts_forbidden:
             self.forbid_restarts()
-        return [] if answer is None else [*events_of(answer), DoneEvent(answer)]
+        return [] if answer is None else [*frames, *events_of(answer), DoneEvent(answer)]
 
     async def _give(self, events: list[Event]) -> None:
         if "output" in self._call.policy and (self._stages or self._inner is None):

@@ -143,7 +143,8 @@ class CallContext:
                 self.access(target)
                 raise ConfigurationError(
                     f"a dollar budget needs a price for {target.scope.label}: "
-                    f"pass prices={{{target.provider.model!r}: Price(input, output)}} to the client"
+                    f"pass prices={{{target.provider.model!r}: Price(input, output)}} to the client, "
+                    "or add it under [prices] in the configuration file"
                 )
 
 

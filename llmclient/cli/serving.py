@@ -1,20 +1,26 @@
 """The commands that run the gateway and manage its keys."""
 
+import asyncio
 import contextlib
 import json
+import sys
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from decimal import Decimal
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
-from llmclient import Budget, ConfigurationError, Limits
+from llmclient import Budget, BudgetExceededError, ConfigurationError, Limits, MemoryState, Tenant
 from llmclient.cli import terminal
 from llmclient.cli.options import Config, Json, Providers
 
 if TYPE_CHECKING:
-    from llmclient.gateway.keys import KeyFile
+    from llmclient.calls.spending import Spend
+    from llmclient.gateway.keys import KeyFile, KeyRecord
+    from llmclient.state.interface import State
 
 keys = typer.Typer(help="Manage the keys that tenants use at the gateway. A change applies at once.")
 
@@ -65,7 +71,7 @@ def add(
     from llmclient.config import read_key_setup
     from llmclient.core.settings import suggestion
 
-    known = read_key_setup(config).routes
+    path, known = read_key_setup(config)
     routes = route and [name.strip() for names in route for name in names.split(",")]
     for name in routes or ():
         if name not in known:
@@ -85,29 +91,71 @@ def add(
     with _key_file(config) as file:
         key, record = file.add(tenant, routes or None, limits, budget)
     terminal.write(f"{key}\n")
-    terminal.notice(f"llmclient: added the key {record.id} for {tenant}. It cannot be shown again.")
+    terms = f"a budget of {_amounts(budget.usd, budget.tokens)} a {budget.per}" if budget else "no budget"
+    terminal.notice(
+        f"llmclient: added the key {record.id} for {tenant}, with {terms}, to {path}. "
+        "It cannot be shown again."
+    )
+
+
+def _amounts(usd: object, tokens: int | None) -> str:
+    dollars = [] if usd is None else [f"${Decimal(str(usd)):f}"]
+    return ", ".join(dollars if tokens is None else [*dollars, f"{tokens} tokens"])
+
+
+def _state(config: str | None) -> "State":
+    """The gateway's state. Its providers, hooks and cache are not needed, so they are not loaded."""
+    from llmclient.config import read_environment, read_file
+    from llmclient.config.gateway import _own_file
+    from llmclient.state.sqlite import SqliteState
+
+    unused = {"providers": [], "hooks": [], "response_cache": None}
+    keywords = read_file(config, **unused) if config else read_environment(**unused)
+    state: State = keywords.get("state") or SqliteState(_own_file(config, "state"))
+    return state
+
+
+async def _read_spending(config: str | None, records: list["KeyRecord"]) -> dict[str, "Spend"]:
+    """By key id, for the keys that have a budget. If it cannot be read, a notice says why."""
+    from llmclient.calls.spending import read_spend
+
+    tenants = {it.id: Tenant(it.tenant, budget=it.budget) for it in records if it.budget}
+    if not tenants:
+        return {}
+    try:
+        async with contextlib.aclosing(_state(config)) as state:
+            if isinstance(state, MemoryState):
+                raise ConfigurationError("with state = 'memory', only the gateway's own process has it")
+            return {id: await read_spend(state, tenant) for id, tenant in tenants.items()}
+    except (BudgetExceededError, ConfigurationError) as error:
+        terminal.notice(f"llmclient: spending is not shown: {error}")
+        return {}
 
 
 @keys.command("list")
 def list_keys(config: Config = None, as_json: Json = False) -> None:
-    """List the keys, by id."""
+    """List the keys, with what each one's tenant has spent in this period of its budget."""
     with _key_file(config) as file:
         records = file.records()
+    spending = asyncio.run(_read_spending(config, records))
     if as_json:
-        return terminal.write(json.dumps(msgspec.to_builtins(records), ensure_ascii=False) + "\n")
-    rows = []
+        listed = [{**msgspec.to_builtins(it), "spend": spending.get(it.id)} for it in records]
+        return terminal.write(json.dumps(msgspec.to_builtins(listed), ensure_ascii=False) + "\n")
+    headings = ["id", "tenant", "created", "routes", "budget", "spent", "limits"]
+    rows: list[Sequence[object]] = []
     for record in records:
         limits = msgspec.structs.asdict(record.limits) if record.limits else {}
         caps = [f"{name}={cap}" for name, cap in limits.items() if isinstance(cap, int)]
-        spending = ""
+        allowed = spent = ""
         if budget := record.budget:
-            amounts = {f"${budget.usd}": budget.usd, f"{budget.tokens} tokens": budget.tokens}
-            spending = f"{', '.join(text for text, it in amounts.items() if it is not None)} a {budget.per}"
+            allowed = f"{_amounts(budget.usd, budget.tokens)} a {budget.per}"
+            spend = spending.get(record.id)
+            spent = _amounts(spend.usd, spend.tokens) if spend else "unknown"
         made = datetime.fromtimestamp(record.created, UTC).date()
-        rows.append(
-            [record.id, record.tenant, made, ", ".join(record.routes or ["all"]), spending, " ".join(caps)]
-        )
-    terminal.table(["id", "tenant", "created", "routes", "budget", "limits"], rows)
+        routes = ", ".join(record.routes or ["all"])
+        rows.append([record.id, record.tenant, made, routes, allowed, spent, " ".join(caps)])
+    # A table in a pipe has no headings, and two columns of amounts need them.
+    terminal.table(headings, [headings, *rows] if rows and not sys.stdout.isatty() else rows)
 
 
 @keys.command()

@@ -432,7 +432,7 @@ def as_content(parts: Sequence[Part]) -> str | Sequence[Part]:
 
 
 def map_text(message: ChatMessage, change: Callable[[str], str]) -> ChatMessage:
-    """A copy in which `change` has been applied to every text. Ids and tools' names stay as they are.
+    """A copy in which `change` has been applied to every text and file name, but not to ids or tools' names.
 
     An answer whose text changes loses its citations, which point into the old text and may repeat it.
     """
@@ -449,8 +449,11 @@ def _map_part(part: Part, change: Callable[[str], str]) -> Part:
         case Text() | Reasoning():
             text = part.text and change(part.text)
             # A signature is good only for the text that it was issued with.
-            return part if text == part.text else replace(part, text=text, replay=None)
+            is_same = text == part.text and not _would_change(own_data(part), change, part.text)
+            return part if is_same else replace(part, text=text, replay=None)
         case Media():
+            if part.filename:
+                part = replace(part, filename=change(part.filename))
             if part.kind != "text" or not part.data:
                 return part
             text = change(part.data.decode(errors="surrogateescape"))
@@ -471,18 +474,40 @@ def _map_part(part: Part, change: Callable[[str], str]) -> Part:
         case Document():
             title, url = part.title and change(part.title), part.url and change(part.url)
             if isinstance(part.content, Media):
-                return replace(part, title=title, url=url)
+                return replace(part, content=_map_part(part.content, change), title=title, url=url)
             text = change(part.content)  # An emptied document keeps its place, and so the others' numbers.
             return replace(part, content="[removed]" if is_blank(text) else text, title=title, url=url)
         case ProviderToolCall():
             call = replace(part, arguments=_map_strings(part.arguments, change))
-            return part if call == part else replace(call, replay=None)
+            is_same = call == part and not _would_change(own_data(part), change)
+            return part if is_same else replace(call, replay=None)
         case ProviderToolResult():
             found = [SearchResult(*_map_strings([*msgspec.structs.astuple(r)], change)) for r in part.results]
             result = replace(part, text=part.text and change(part.text), results=tuple(found))
-            return part if result == part else replace(result, replay=None)
+            is_same = result == part and not _would_change(own_data(part), change, part.text)
+            return part if is_same else replace(result, replay=None)
         case _:
             assert_never(part)
+
+
+# The keys of a replay whose strings are labels or ciphertext, and not words.
+_OPAQUE = re.compile(
+    r"(.*_)?(id|type|name)|role|status|phase|format|field|data|result|encrypted_.*|.*[sS]ignature|redacted.*"
+)
+
+
+def _would_change(value: Any, change: Callable[[str], str], seen: str = "") -> bool:
+    """Whether a replay holds words that `change` alters. It may hold more of them than its part shows."""
+    if isinstance(value, dict):
+        is_file = value.get("media_type") == "text/plain"
+        value = [
+            item
+            for key, item in value.items()
+            if not (isinstance(item, str) and _OPAQUE.fullmatch(key)) or (is_file and key == "data")
+        ]
+    if isinstance(value, list):
+        return any(_would_change(item, change, seen) for item in value)
+    return isinstance(value, str) and value not in ("", seen) and change(value) != value
 
 
 def map_media(message: ChatMessage, change: Callable[[Media], Media]) -> ChatMessage:

@@ -11,7 +11,7 @@ import msgspec
 
 from llmclient.core.events import CustomEvent
 from llmclient.core.messages import ChatMessage
-from llmclient.core.response import Note
+from llmclient.core.response import Attempt, Note
 
 SENT_VERBATIM = Note("sent_verbatim", "the request was sent as the caller wrote it")
 
@@ -29,6 +29,10 @@ class Verbatim(msgspec.Struct, frozen=True):
     notes: Sequence[Note]  # What else the messages and options leave out.
     untranslatable: str | None  # What they leave out that the request cannot do without.
     issuers: frozenset[str]  # The endpoints whose signatures the messages hold and the body does not.
+    must_translate: bool  # Only the messages and options may be sent, since hooks see nothing else.
+    is_reply_rewritten: bool  # The caller gets only what the client reads of the reply.
+    # The call puts its list of attempts here. One that is cancelled has no result or error to hold it.
+    records: list[Sequence[Attempt]]
 
     def __repr__(self) -> str:
         return f"Verbatim({self.format!r})"  # It holds the prompt.

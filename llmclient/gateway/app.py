@@ -1,5 +1,6 @@
 """The gateway as an ASGI application: keys, reading a body in time, and sending at the caller's pace."""
 
+import asyncio
 import contextlib
 import hmac
 import inspect
@@ -35,6 +36,9 @@ with needs_extra("serve", "The gateway"):
 KEY_VARIABLE = "LLMCLIENT_SERVE_KEY"
 SEND_SECONDS = 60.0  # For a caller to send its request, and to take each piece of a reply.
 HEARTBEAT_SECONDS = 15.0
+# In the lifespan's state, it says that the server cancels a request only when its time to shut down is over.
+CANCELS_AT_SHUTDOWN = "llmclient.cancels_at_shutdown"
+LAST_EVENT_SECONDS = 1.0  # For a caller to take the error that it is then sent.
 _SHORTEST_KEY = 16
 
 Authenticate = Callable[[str], Tenant | Awaitable[Tenant | None] | None]
@@ -125,8 +129,12 @@ class _Gateway:
             if body is not None:
                 with _callers_trace(headers):
                     await delivery.run(body)
+        except asyncio.CancelledError:
+            if CANCELS_AT_SHUTDOWN not in scope.get("state", ()):
+                raise
+            await delivery.cut_short()
         finally:
-            if visit.is_stream:
+            if visit.is_stream or visit.result is None:
                 with anyio.CancelScope(shield=True):
                     await visit.aclose()
             self._monitor.record(visit)
@@ -242,6 +250,12 @@ class _Delivery:
         sized = [] if self._visit.has_more else [("content-length", str(len(reply.body)))]
         await self._start(reply.status, [*reply.headers, *sized])
         await self._send_next(reply.body)
+
+    async def cut_short(self) -> None:
+        reply = self._visit.cut_short()
+        if not self._is_sending:  # Or else the caller is not reading.
+            with anyio.move_on_after(LAST_EVENT_SECONDS), contextlib.suppress(OSError):
+                await self.send_reply(reply)
 
     async def _start(self, status: int, headers: list[tuple[str, str]]) -> None:
         self._has_started = self._is_sending = True

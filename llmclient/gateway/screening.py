@@ -33,8 +33,10 @@ _STEERING = re.compile(
     r"|models|model_list|preset|chat_template|mcp_servers|kv_transfer_params|logits_processors",
     re.IGNORECASE,
 )
+# A call has one answer. No hook, budget or check of completeness would cover the others.
+_ANSWER_COUNTS = ("n", "best_of", "n_cmpl", "num_return_sequences", "candidate_count")
 # With these, an answer can cost more than was reserved for it.
-_UNMETERED = ("best_of", "n_predict", "num_predict", "max_new_tokens", "speed")
+_UNMETERED = ("n_predict", "num_predict", "max_new_tokens", "speed")
 _UNMETERED_TOOL = re.compile(r"advisor|image_generation|x_search|browser_search|:")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _MEDIA_URLS = frozenset(f"{kind}_url" for kind in ("image", "audio", "video", "file", "document"))
@@ -103,7 +105,9 @@ def screen_fields(unknown: Mapping[str, Any], has_budget: bool) -> None:
             raise _not_allowed(f"`{name:.80}`")
         if name in _LIMITS:
             raise Refusal(f"`{name}` is not this format's token limit.")
-        if has_budget and (name in _UNMETERED or (name == "n" and value != 1)):
+        if name in _ANSWER_COUNTS and value != 1:
+            raise Refusal(f"`{name}` must be 1: a call has one answer, so send a request for each.")
+        if has_budget and name in _UNMETERED:
             raise Refusal(f"`{name}` cannot be used with this key: its budget could not be kept.")
 
 

@@ -16,7 +16,14 @@ from llmclient.client import LlmClient
 from llmclient.config import read_gateway
 from llmclient.errors import ConfigurationError
 from llmclient.extras import needs_extra
-from llmclient.gateway.app import KEY_VARIABLE, SEND_SECONDS, gateway_app, operator_key
+from llmclient.gateway.app import (
+    CANCELS_AT_SHUTDOWN,
+    KEY_VARIABLE,
+    LAST_EVENT_SECONDS,
+    SEND_SECONDS,
+    gateway_app,
+    operator_key,
+)
 from llmclient.gateway.keys import KeyFile
 from llmclient.gateway.monitoring import calls_log
 from llmclient.state.memory import MemoryState
@@ -27,6 +34,7 @@ with needs_extra("serve", "The gateway"):
     from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD = 64 * 1024
+_LONG_HEAD = f"The request's headers are over {MAX_HEAD // 1024} KB."
 _CLOSING_SECONDS = SEND_SECONDS + 1  # The application answers a slow body with a status first.
 _ARGUMENTS = "LLMCLIENT_SERVE_ARGUMENTS"  # Workers are new processes, and find the command's arguments here.
 _IDLE_SECONDS = 75  # Longer than a load balancer's, so that it is never sent a closing connection.
@@ -99,9 +107,12 @@ def worker_app() -> Starlette:
     clients = {name: LlmClient(**keywords) for name, keywords in setup.clients.items()}
 
     @contextlib.asynccontextmanager
-    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+    async def lifespan(app: Starlette) -> AsyncIterator[dict[str, bool]]:
         gc.freeze()  # What is loaded by now lasts, and collections would pause every stream to look at it.
-        yield
+        yield {CANCELS_AT_SHUTDOWN: True}
+        # uvicorn does not wait for the requests that it has cancelled, and each has yet to tell its caller.
+        if cancelled := [task for task in asyncio.all_tasks() if task.cancelling()]:
+            await asyncio.wait(cancelled, timeout=2 * LAST_EVENT_SECONDS)
         for client in clients.values():
             await client.aclose()
         for exporter in exporters:
@@ -158,6 +169,7 @@ class _Connection(HttpToolsProtocol):
     """Limits the size of a request's head and the time to send it, which uvicorn does not."""
 
     _timer: asyncio.TimerHandle | None = None
+    _is_head_long = False
     _head_bytes: int | None = 0  # None from the end of a head to the end of its request.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -173,10 +185,17 @@ class _Connection(HttpToolsProtocol):
         counted = self._head_bytes = None if self._head_bytes is None else self._head_bytes + len(data)
         super().data_received(data)
         if counted is not None and counted > MAX_HEAD and self._head_bytes == counted:
-            self.send_400_response(f"The request's headers are over {MAX_HEAD // 1024} KB.")
+            self.send_400_response(_LONG_HEAD)
+
+    def send_400_response(self, msg: str) -> None:
+        super().send_400_response(_LONG_HEAD if self._is_head_long else msg)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
+        # `data_received` stops a head that never ends. This stops one whose last piece takes it over.
+        if len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers]) > MAX_HEAD:
+            self._is_head_long = True
+            raise ValueError(_LONG_HEAD)  # The parser stops, and uvicorn answers with a 400.
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:

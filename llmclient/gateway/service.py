@@ -6,10 +6,11 @@ import math
 import os
 import struct
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import anyio
 import msgspec
 
 from llmclient import errors
@@ -42,6 +43,9 @@ _JSON = ("content-type", "application/json")
 _EVENTS = [("content-type", "text/event-stream"), ("cache-control", "no-store"), ("x-accel-buffering", "no")]
 _LONGEST_NOTES = 2000  # Proxies refuse a reply whose headers are much longer than this.
 _ESTIMATED = Note("count_estimated", "no provider of this model counts tokens, so this is an estimate")
+_REWRITTEN = Note("reply_rewritten", "the reply has only what the gateway's hooks could check")
+_NO_LOGPROBS = Note("field_dropped", "logprobs were left out: the gateway's hooks cannot check them")
+_HIT = ("x-llmclient-cache", "hit")
 
 
 class Caller(NamedTuple):
@@ -63,6 +67,7 @@ class Route:
 
     def __init__(self, name: str, client: LlmClient) -> None:
         self.name, self.client = name, client
+        self.hooks = client._dispatcher.hooks
 
     @cached_property
     def mask(self) -> Callable[[str], str]:
@@ -88,7 +93,7 @@ class Visit:
     caller = Caller()
     route: Route | None = None
     status = 499  # Until it is answered, the caller has left.
-    is_stream = has_more = False
+    is_stream = has_more = is_cached = False
     result: Response[Any] | Embeddings | None = None
     failure: Exception | None = None
 
@@ -102,6 +107,7 @@ class Visit:
         self.id = os.urandom(16).hex()
         self.began = time.perf_counter()
         self.attempts: list[Attempt] = []
+        self._records: list[Sequence[Attempt]] = []
         self._routes, self._method, self._path, self._headers = routes, method, path, headers
         other = "models" if path == MODELS or path.startswith(f"{MODELS}/") else "unknown"
         self.endpoint, self.dialect = ENDPOINTS.get(path) or (
@@ -127,8 +133,8 @@ class Visit:
                 raise Refusal("The request must be a JSON object.")
             route = self.route = self._find_route(body.get("model"))
             if self.endpoint == "embeddings":
-                return await self._embed(route, Reading(body))
-            return await self._chat(route, Reading(body), len(data))
+                return await self._embed(route, Reading(body, route.hooks))
+            return await self._chat(route, Reading(body, route.hooks), len(data))
         except Exception as error:
             return self.refuse(error)
 
@@ -159,15 +165,26 @@ class Visit:
             self._out.error(self._fail(error))
         return self._take_frames()
 
+    def cut_short(self) -> Reply:
+        """The server is stopping. For a stream that has begun, the reply's body is its error event."""
+        has_begun, reply = self.has_more, self.refuse(errors.ClientClosedError())
+        if not has_begun:
+            return reply
+        self._out.error(self._refusal)
+        return Reply(200, self.stream_headers(), self._take_frames())
+
     async def aclose(self) -> None:
-        """Cancel the provider's call, if it is still open."""
+        """Cancel the provider's call, if it is still open, and complete `attempts`."""
         if self.has_more:
             self.status, self.has_more = 499, False
         if (stream := self._stream) is not None:
             self._stream = None
             await stream.aclose()
-            if self.result is None and self.failure is None:
-                self.attempts += stream.partial.attempts
+        if self.result is None and self._records:
+            await (
+                anyio.lowlevel.checkpoint()
+            )  # With a cache, another task has the attempt, and closes it now.
+            self.attempts = list(self._records[0]) or self.attempts
 
     def _fail(self, error: Exception) -> Refusal:
         self._refusal = explain(error, self.route.mask if self.route else str)
@@ -179,6 +196,7 @@ class Visit:
     def _succeed(self, result: Response[Any] | Embeddings) -> None:
         self.status, self.result, self.has_more = 200, result, False
         self.attempts += result.attempts
+        self.is_cached = result.cached
 
     def _json(self, value: Any, notes: Iterable[Note] = ()) -> Reply:
         self.status = 200
@@ -186,6 +204,8 @@ class Visit:
 
     def _own_headers(self, notes: Iterable[Note]) -> list[tuple[str, str]]:
         headers = [("x-request-id", self.id), ("request-id", self.id)]
+        if self.is_cached:
+            headers.append(_HIT)
         listed: list[str] = []
         room = _LONGEST_NOTES
         for note in dict.fromkeys(notes):
@@ -242,7 +262,16 @@ class Visit:
             screening.screen_tools(reading.body.get("tools"))
         screening.screen_content(reading.body)
         metadata = {"request_id": self.id, "route": route.name, "key_id": self.caller.key_id}
-        return {"metadata": metadata} if tenant is None else {"metadata": metadata, "tenant": tenant}
+        options: dict[str, Any] = {"metadata": metadata}
+        if tenant is not None:
+            options["tenant"] = tenant
+        if "cache-control" in self._headers and self.endpoint != "count_tokens":
+            asked = [word.strip() for word in self._headers["cache-control"].lower().split(",")]
+            if "no-store" in asked:
+                options["response_cache"] = False
+            elif "no-cache" in asked and route.client.defaults.get("response_cache") is not False:
+                options["response_cache"] = "refresh"
+        return options
 
     async def _embed(self, route: Route, reading: Reading) -> Reply:
         texts, dimensions = reading.take("input", str, list), reading.take("dimensions")
@@ -251,7 +280,7 @@ class Visit:
         if (encoding := reading.take("encoding_format")) not in (None, "float", "base64"):
             raise Refusal("`encoding_format` must be 'float' or 'base64'.")
         options = self._context(route, reading)
-        members = route.client.members if reading.unknown else ()
+        members = route.client.members if reading.unknown and not route.hooks.guard_prompts else ()
         if same := {name: reading.unknown for name, it in members if it.format.startswith("openai-")}:
             options["extra_body"] = same
         result = await route.client.embed(texts, dimensions, **options)
@@ -271,7 +300,7 @@ class Visit:
         if not all(map(is_header_value, headers.values())):
             raise Refusal(f"The headers {', '.join(headers)} must be printable ASCII.")
         options = {**reading.options, **self._context(route, reading)}
-        options["verbatim"] = reading.verbatim(dialect.format, headers, size)
+        options["verbatim"] = reading.verbatim(dialect.format, headers, size, self._records)
         if self.endpoint == "count_tokens":
             return await self._count(client, reading, options)
         if reading.stream:
@@ -283,13 +312,14 @@ class Visit:
         except errors.OutputValidationError as error:
             response = _unless_invalid(error)
         self._succeed(response)
-        raw = response.raw if SENT_VERBATIM in response.notes else None
+        is_copied = SENT_VERBATIM in response.notes and not route.hooks.guard_answers
+        raw = response.raw if is_copied else None
         if (reply := dialect.copy_reply(raw) if type(raw) is dict else None) is None:
-            response = _with_plain_output(response, reading)
+            response = _with_plain_output(_as_checked(response, reading), reading)
             writer = dialect.writer(reading, response.model, lambda: response.message.parts)
             writer.start()
             reply = writer.whole(response)
-        return self._json(reply, [*reading.notes, *response.notes])
+        return self._json(reply, _notes(reading, response))
 
     async def _count(self, client: LlmClient, reading: Reading, options: dict[str, Any]) -> Reply:
         try:
@@ -304,6 +334,7 @@ class Visit:
         self.is_stream, self._reading = True, reading
         events = await self._next_events()
         so_far = stream.partial
+        self.is_cached = so_far.cached
         if type(events[0]) is FrameEvent:
             self._out = self.dialect.copier(reading, self.dialect)
         else:
@@ -314,7 +345,7 @@ class Visit:
                 self._holds_text = None if is_plain else True
         self.has_more = True
         self._write(events)
-        return Reply(200, self.stream_headers([*reading.notes, *so_far.notes]), self._take_frames())
+        return Reply(200, self.stream_headers(_notes(reading, so_far)), self._take_frames())
 
     async def _next_events(self) -> list[Event]:
         assert self._stream is not None
@@ -330,7 +361,7 @@ class Visit:
         out = self._out
         for event in events:
             if type(event) is DoneEvent:
-                response = event.response
+                response = _as_checked(event.response, self._reading)
                 self._succeed(response)
                 if (
                     self._holds_text is not False
@@ -362,6 +393,22 @@ def _unless_invalid(error: errors.OutputValidationError) -> Response[Any]:
     if error.response.finish_reason not in ("length", "content_filter"):
         raise error
     return msgspec.structs.replace(error.response, attempts=error.attempts)
+
+
+def _as_checked(response: Response[Any], reading: Reading) -> Response[Any]:
+    """Logprobs spell the text, and its alternatives, in pieces that no hook's pattern would match."""
+    is_unchecked = response.logprobs is not None and reading.hooks.guard_answers
+    return msgspec.structs.replace(response, logprobs=None) if is_unchecked else response
+
+
+def _notes(reading: Reading, response: Response[Any]) -> list[Note]:
+    notes = [*reading.notes, *response.notes]
+    if reading.hooks.guard_answers:
+        if SENT_VERBATIM in notes:
+            notes.append(_REWRITTEN)
+        if reading.options.get("logprobs") or reading.options.get("top_logprobs"):
+            notes.append(_NO_LOGPROBS)
+    return notes
 
 
 def _is_wrapped(response: Response[Any]) -> bool:

@@ -38,7 +38,7 @@ def translate_received(
     Raises `UnsupportedError` if this provider cannot take it, since another may take it as it was written.
     """
     verbatim: Verbatim = settings["verbatim"]
-    is_intact = _is_unchanged(verbatim, messages, given)
+    is_intact = not verbatim.must_translate and _is_unchanged(verbatim, messages, given)
     if is_intact and not was_refused and _takes_verbatim(provider, quirks, verbatim, settings):
         return _as_written(provider, quirks, verbatim, settings, extra_body, stream)
     if verbatim.untranslatable is not None:
@@ -75,9 +75,9 @@ def _takes_verbatim(
     if any([name in settings and name not in verbatim.options for name in ("tools", "output")]):
         return False
     # A budget needs a limit on what the provider's own tools may use, which translation sets.
-    if settings.get("allowance") is not None and not all(
-        [type(t) is Tool for t in settings.get("tools", ())]
-    ):
+    # They may also pause the turn, and a caller cannot resume it from a rewritten reply.
+    needs_control = settings.get("allowance") is not None or verbatim.is_reply_rewritten
+    if needs_control and not all([type(t) is Tool for t in settings.get("tools", ())]):
         return False
     # Translation makes up for these, or passes the provider over.
     lacks_tools = "tools" in settings and quirks["tools"] == "no"

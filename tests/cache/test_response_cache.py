@@ -316,3 +316,11 @@ async def test_vectors_come_as_one_array_stored_or_not(serve, client_of, engine)
         assert (result.vectors.shape, result.vectors.dtype.name) == ((2, 4), "float32")
         assert result.to_dict()["vectors"] == [vector("a"), vector("b")] and "2 x 4" in repr(result)
     assert (await client.embed([], array=True)).vectors.shape == (0, 0)
+
+
+async def test_a_stream_that_ends_with_no_finish_reason_is_not_kept(serve, client_of):
+    server = serve(CHAT.stream([CHAT.delta("One, tw"), b"data: [DONE]\n\n"]), CHAT.answer("One, two."))
+    async with client_of(CHAT.provider(server)) as client:
+        await read(stream := client.generate_stream("Count."), [])
+        assert stream.response.content == "One, tw"
+        assert (await client.generate("Count.")).content == "One, two."

@@ -12,9 +12,9 @@ import pytest
 from llmclient import ConfigurationError, LlmClient, SqliteState
 from llmclient.cli.app import run
 from llmclient.config import read_gateway
-from tests.support.callers import ChatCaller
+from tests.support.callers import SDK_ERRORS, ChatCaller
 from tests.support.calls import until
-from tests.support.formats import CHAT
+from tests.support.formats import CHAT, STALLED
 from tests.support.gateways import ROOT, Gateway, provider_table
 
 
@@ -32,25 +32,37 @@ def config(tmp_path, serve, monkeypatch):
     return write
 
 
-async def test_the_command_serves_tenants_and_lets_a_stream_finish_at_shutdown(config, tmp_path, capsys):
+async def test_the_command_serves_tenants_and_gives_streams_their_grace(
+    config, tmp_path, capsys, monkeypatch
+):
     (tmp_path / "shop.py").write_text("def before(call):\n    return call.map_text(str.upper)\n")
     path, go = config('hooks = ["shop"]\n'), threading.Event()
-    config.server.script(CHAT.stream([CHAT.delta("One "), go, *CHAT.frames("two.")]))
-    with Gateway(tmp_path, "-c", path, LLMCLIENT_SERVE_KEY="") as gateway:
+    config.server.script(CHAT.stream([CHAT.delta("One "), go, *CHAT.frames("two.")]), STALLED)
+    with Gateway(tmp_path, "-c", path, "--grace", 1, LLMCLIENT_SERVE_KEY="") as gateway:
         assert gateway.url.startswith("http://127.0.0.1:")
         [own_key] = re.findall(r"llm-\S+", gateway.errors)
         assert len((await ChatCaller(gateway.url, own_key).sdk.models.list()).data) == 2
         assert run(["keys", "add", "acme", "-c", path, "--route", "fast", "--tokens", "9000"]) == 0
         sdk = ChatCaller(gateway.url, capsys.readouterr().out.strip()).sdk
         chunks = await sdk.chat.completions.create(**ChatCaller.body(model="fast", stream=True))
+        endless = await ChatCaller(gateway.url, own_key).sdk.chat.completions.create(
+            **ChatCaller.body(stream=True)
+        )
         gateway.process.send_signal(signal.SIGTERM)
         await until(lambda: not is_listening(gateway.url))
         go.set()
         assert "".join([chunk.choices[0].delta.content or "" async for chunk in chunks]) == "One two."
+        with pytest.raises(SDK_ERRORS, match="shutting down"):
+            [chunk async for chunk in endless]
         gateway.process.wait(10)
     sent = config.server.requests[0].json
     assert (sent["model"], sent["messages"][0]["content"]) == ("small", "HI")
-    assert [gateway.calls[-1][name] for name in ("tenant", "route", "status")] == ["acme", "fast", 200]
+    finished, cut = gateway.calls[-2:]
+    assert [finished[name] for name in ("tenant", "route", "status")] == ["acme", "fast", 200]
+    assert (cut["status"], cut["provider"], "Traceback" in gateway.errors) == (503, "vllm", False)
+    monkeypatch.delenv("TEST_PROVIDER_KEY")  # Listing needs neither the providers' keys nor the hooks.
+    assert run(["keys", "list", "-c", path]) == 0
+    assert "9000 tokens a day\t18 tokens" in capsys.readouterr().out
     assert (tmp_path / "llm.state.db").exists()
 
 
@@ -59,15 +71,17 @@ def is_listening(url):
         return probe.connect_ex(("127.0.0.1", int(url.rpartition(":")[2]))) == 0
 
 
-def test_keys_are_added_listed_and_revoked(config, capsys):
+def test_keys_are_added_listed_and_revoked(config, capsys, tmp_path):
     def keys(*arguments):
         return run(["keys", *arguments, "-c", config()]), *capsys.readouterr()
 
-    _, key, _ = keys("add", "acme", "--usd", "2.50", "--per", "month", "--concurrency", "3")
+    _, key, confirmation = keys("add", "acme", "--usd", "2.50", "--per", "month", "--concurrency", "3")
     keys("add", "bolt", "--route", "fast")
     first, second = sorted(json.loads(keys("list", "--json")[1]), key=lambda record: record["tenant"])
     assert (first["budget"], second["routes"]) == ({"usd": "2.50", "per": "month"}, ["fast"])
-    assert "all\t$2.50 a month\tconcurrency=3" in keys("list")[1]
+    assert "all\t$2.50 a month\t$0, 0 tokens\tconcurrency=3" in keys("list")[1]
+    assert keys("list")[1].startswith("id\ttenant\tcreated\troutes\tbudget\tspent\tlimits\n")
+    assert f"$2.50 a month, to {tmp_path / 'llm.keys.db'}." in confirmation
     assert (keys("revoke", key)[0], keys("revoke", second["id"])[0], keys("list")[1]) == (0, 0, "")
     for arguments, cause in [
         (("revoke", key), "there is no key with this id"),

@@ -22,6 +22,7 @@ async def test_fallback_before_the_first_content_is_unseen(caller, stream, serve
     assert (await caller(make(chain)).ask(stream=stream)).text == "Fine."
 
 
+@pytest.mark.rotate("is_own")
 @pytest.mark.parametrize("is_own", [True, False])
 @pytest.mark.parametrize("how", ["error", "reset"])
 async def test_a_later_failure_is_the_formats_error_event(caller, is_own, how, serve, make):

@@ -9,7 +9,7 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmclient import GatewayTransport, LlmClient, ResponseCache, Tenant, TextEvent
+from llmclient import GatewayTransport, LlmClient, Tenant
 from llmclient.testing import FakeProvider
 from tests.support.callers import PORT_SCHEMA, ChatCaller, MessagesCaller, ResponsesCaller, notes, post
 from tests.support.canned import canned
@@ -20,6 +20,7 @@ from tests.support.server import json_reply
 HI = [{"role": "user", "content": "Hi"}]
 
 
+@pytest.mark.rotate("stream")
 async def test_a_tool_conversation_keeps_its_signatures(caller, wire, stream, serve, make):
     signed = Call("call_1", signature="call-signature") if wire is GEMINI else Call("call_1")
     server = serve(
@@ -40,6 +41,7 @@ async def test_a_tool_conversation_keeps_its_signatures(caller, wire, stream, se
     assert ("call-signature" in sent) == (wire is GEMINI)
 
 
+@pytest.mark.rotate("stream")
 @pytest.mark.parametrize("other", [ANTHROPIC, RESPONSES], ids=repr)
 async def test_signed_reasoning_survives_a_turn_with_no_call(caller, other, stream, serve, make):
     server = serve(says(other, Think("", "opaque-signature"), "One."))
@@ -129,41 +131,7 @@ async def test_the_operators_defaults_and_a_tenants_identity_apply(caller, serve
     assert b"You work for Acme." in server.requests[1].body
 
 
-class Redact:
-    def before(self, call):
-        return call.map_text(lambda text: text.replace("4111", "****"))
-
-    def event(self, call, event):
-        return TextEvent(event.text.replace("4111", "****")) if event.type == "text" else None
-
-    def after(self, call, response):
-        return response.replace(content=response.content.replace("4111", "****"))
-
-
-@pytest.mark.parametrize("prompt", ["Card 4111", "Hi"])
-async def test_passing_through_does_not_bypass_hooks(caller, prompt, stream, serve, make):
-    server = serve(caller.wire.answer("It is 4111."))
-    client = make(caller.wire.provider(server), hooks=[Redact()])
-    reply = await post(client, caller.path, caller.body(prompt, stream=stream, echo=prompt))
-    assert b"4111" not in server.requests[0].body
-    assert "It is ****." in reply.text
-    assert "is 4111" not in reply.text
-
-
-async def test_a_hook_sees_the_text_of_a_block_that_we_cannot_read(serve, make):
-    server = serve(ANTHROPIC.answer("Fine."))
-    body = MessagesCaller.body([{"role": "user", "content": [{"type": "hologram", "text": "4111"}]}])
-    reply = await post(make(ANTHROPIC.provider(server), hooks=[Redact()]), "/v1/messages", body)
-    assert (reply.status_code, server.requests) == (400, [])
-
-
-async def test_the_response_cache_serves_whole_replies_and_streams(caller, serve, make, tmp_path):
-    server = serve(caller.wire.answer("Fine."))
-    sdk = caller(make(caller.wire.provider(server), response_cache=ResponseCache(tmp_path / "cache.db")))
-    assert [(await sdk.ask(stream=stream)).text for stream in (False, True, False)] == ["Fine."] * 3
-    assert len(server.requests) == 1
-
-
+@pytest.mark.rotate("stream")
 @pytest.mark.parametrize("said", [['{"port": ', '"Oban"}'], ["```json\n", '{"port": "Oban"}', "\n```"]])
 async def test_typed_output_is_json_alone(caller, said, stream, serve, make):
     server = serve(OLLAMA.answer(*said))
@@ -240,7 +208,7 @@ async def test_embeddings_models_and_counts(serve, make):
     assert (estimate.json(), notes(estimate)[0]["code"]) == ({"input_tokens": 105}, "count_estimated")
 
 
-@settings(max_examples=8, derandomize=True)
+@settings(max_examples=settings().max_examples // 10)
 @given(st.lists(st.sampled_from(["\n\ndata: [DONE]\n\n", *'\r\n\u2028\0"\\ é🌊']), min_size=1))
 def test_any_text_stays_text_in_a_stream_on_trio_and_httpx(pieces):
     async def run(caller, wire):

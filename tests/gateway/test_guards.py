@@ -9,9 +9,19 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from llmclient import Budget, ConfigurationError, Limits, MemoryState, Price, Tenant, gateway_app
+from llmclient import (
+    Budget,
+    ConfigurationError,
+    Limits,
+    MemoryState,
+    Price,
+    ResponseCache,
+    Tenant,
+    gateway_app,
+)
 from llmclient.gateway import app, screening, server
 from llmclient.gateway.keys import KeyFile
+from tests.gateway.test_failures import send
 from tests.support.callers import KEY, SDK_ERRORS, ChatCaller, MessagesCaller, ResponsesCaller, post
 from tests.support.calls import until
 from tests.support.formats import CHAT, STALLED
@@ -111,11 +121,44 @@ async def test_each_call_has_a_log_line_and_metrics_but_no_prompt(serve, make, h
         0.018,
     )
     assert done["failed"] == [{"provider": "first", "error": "UnavailableError", "status": 500}]
-    assert (unknown["status"], left["status"], left["cost"]) == (404, 499, None)
+    assert (unknown["status"], left["status"], done["estimated"]) == (404, 499, False)
     metrics = (await fetch(f"{url}/metrics", KEY)).text
     assert 'llmclient_requests_total{endpoint="chat",route="default",status="200"} 1.0' in metrics
     assert 'llmclient_attempts_total{outcome="failed",provider="first"} 2.0' in metrics
     assert "secret" not in caplog.text + metrics
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+async def test_a_call_that_is_left_is_logged_as_it_is_charged(
+    is_cached, stream, serve, make, host, caplog, tmp_path
+):
+    caplog.set_level(logging.INFO, "llmclient")
+    provider, tenant = serve(STALLED), Tenant("acme", budget=Budget(usd=1000))
+    client = make(
+        CHAT.provider(provider, name="only"),
+        prices={"test-model": Price(1000, 1000)},
+        state=MemoryState(),
+        defaults={"tenant": tenant},
+        response_cache=ResponseCache(tmp_path / "cache.db") if is_cached else None,
+    )
+    url = await host(client)
+    reader, writer = await send(url, stream=stream)
+    await (reader.readuntil(b"One ") if stream else until(lambda: provider.requests))
+    writer.close()
+    await until(lambda: caplog.messages)
+    line, spend = json.loads(caplog.messages[-1]), await client.spend(tenant)
+    assert (line["status"], line["provider"], line["estimated"], line["failed"]) == (499, "only", True, [])
+    assert line["input_tokens"] + line["output_tokens"] == spend.tokens > 0
+    assert line["cost"] == float(spend.usd)
+    assert (
+        f'cost_dollars_total{{route="default"}} {line["cost"]}' in (await fetch(f"{url}/metrics", KEY)).text
+    )
+
+
+async def test_the_log_says_where_a_missing_price_goes(serve, make, caplog):
+    client, tenant = make(CHAT.provider(serve()), state=MemoryState()), Tenant("acme", budget=Budget(usd=1))
+    assert (await post(client, ChatCaller.path, ChatCaller.body(), tenant=tenant)).status_code == 500
+    assert "[prices]" in caplog.text
 
 
 def image(url):
@@ -139,6 +182,10 @@ REFUSED = [
     (ResponsesCaller, {"store": True}, "`store` needs state"),
     (ResponsesCaller, {"input": [{"type": "item_reference", "id": "a"}]}, "needs state"),
     (ResponsesCaller, {"input": [{"role": "user", "content": [{"file_id": "a"}]}]}, "`file_id` needs state"),
+    (ChatCaller, {"n": 2}, "`n` must be 1"),
+    (ChatCaller, {"n": "2", "stream": True}, "`n` must be 1"),
+    (ChatCaller, {"best_of": 2}, "`best_of` must be 1"),
+    (ResponsesCaller, {"n": 2}, "`n` must be 1"),
     (ChatCaller, {"messages": []}, "`messages` is missing or empty"),
     (ChatCaller, {"messages": ["Hi"]}, "`messages[0]` must be an object"),
     (ChatCaller, {"stream": "yes"}, "`stream` must be true or false"),
@@ -190,15 +237,26 @@ HEAD = f"POST /v1/messages HTTP/1.1\r\nhost: a\r\nx-api-key: {KEY}\r\n"
         (f"{HEAD}transfer-encoding: chunked\r\n\r\n7d0\r\n{'x' * 2000}\r\n", b"HTTP/1.1 413"),
         (f"{HEAD}content-length: 9\r\n\r\n{{", b"HTTP/1.1 408"),
         (f"{HEAD}long: {'x' * 70_000}", b"HTTP/1.1 400"),
+        (f"{HEAD}long: {'x' * 66_000}\r\ncontent-length: 9999\r\n\r\n", b"HTTP/1.1 400"),
+        (f"{HEAD}long: {'x' * 65_000}\r\ncontent-length: 9999\r\n\r\n", b"HTTP/1.1 413"),
         (HEAD, b""),
         ("", b""),
     ],
-    ids=["declared", "chunked", "slow body", "long head", "slow head", "silent"],
+    ids=[
+        "declared",
+        "chunked",
+        "slow body",
+        "endless head",
+        "long head",
+        "head that fits",
+        "slow head",
+        "silent",
+    ],
 )
 async def test_size_and_time_to_send_are_limited(sent, answer, serve, make, host, monkeypatch):
     monkeypatch.setattr(screening, "MAX_BODY", 1000)
     monkeypatch.setattr(app, "SEND_SECONDS", 0.05)
-    monkeypatch.setattr(server, "_CLOSING_SECONDS", 0.3)
+    monkeypatch.setattr(server, "_CLOSING_SECONDS", 5 if answer else 0.05)
     url = await host(make(CHAT.provider(serve())), protocol=server._Connection)
     reader, writer = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
     writer.write(sent.encode())

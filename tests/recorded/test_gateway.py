@@ -15,7 +15,7 @@ from tests.support.formats import FORMATS
 
 BY_FORMAT = {caller.wire.adapter.format: caller for caller in CALLERS}
 # All that a request can be refused for, when a provider speaks its format.
-CAUSES = ("needs state stored", "is not allowed", "on a public host", "the prompt is empty")
+CAUSES = ("needs state stored", "is not allowed", "on a public host", "the prompt is empty", "has one answer")
 
 
 def answering(wire, request):

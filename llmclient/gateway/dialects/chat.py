@@ -241,8 +241,6 @@ class Chat(Dialect):
             read_format(reading, wanted.get("type"), wanted.get("json_schema"))
         if reading.unknown.get("n", 1) == 1:
             reading.take("n")
-        else:
-            reading.cannot_translate("`n` other than 1")
         for name in _ESSENTIAL:
             if name in reading.unknown:
                 reading.cannot_translate(f"`{name}`")

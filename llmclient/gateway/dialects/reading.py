@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llmclient import codec
+from llmclient.calls.hooks import Hooks
 from llmclient.calls.options import OPTIONS
 from llmclient.core.messages import ChatMessage, check_message
 from llmclient.core.openai_shape import read_cache_mark
 from llmclient.core.provider_tools import HostedTool, read_hosted_tool
-from llmclient.core.response import Note
+from llmclient.core.response import Attempt, Note
 from llmclient.core.tools import Tool
 from llmclient.core.verbatim import Verbatim
 from llmclient.errors import InvalidRequestError
@@ -19,6 +20,13 @@ from llmclient.gateway.schemas import typed_output
 
 _KINDS = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
 _TOOL_KEYS = frozenset(("type", "name", "description", "strict", "cache_control"))
+# The keys of a message or a block that the readers take, or that say nothing to a model.
+_READ_KEYS = frozenset(
+    "type role id status name phase content text cache_control tool_calls tool_call_id images reasoning "
+    "reasoning_content reasoning_details thinking_blocks thinking signature data image_url input_audio file "
+    "filename file_data file_url detail source title context input tool_use_id is_error call_id arguments "
+    "namespace output summary encrypted_content".split()
+)
 
 
 class Reading:
@@ -30,8 +38,10 @@ class Reading:
 
     untranslatable: str | None = None
     wants_usage = False  # In a stream of chat chunks.
+    _unknown_wish: str | None = None  # An untranslatable tool or option, which may shape the answer.
 
-    def __init__(self, body: dict[str, Any]) -> None:
+    def __init__(self, body: dict[str, Any], hooks: Hooks) -> None:
+        self.hooks = hooks
         self.body = body  # For a provider of this format.
         self.unknown = {name: value for name, value in body.items() if value is not None}
         self.messages: list[ChatMessage] = []
@@ -141,10 +151,25 @@ class Reading:
             for message in messages:
                 check_message(message)
         except InvalidRequestError as error:
-            self.cannot_translate(f"{where}: {error}")
-            # This is never sent. It lets hooks see the text that is.
+            self.untranslatable = self.untranslatable or f"{where}: {error}"[:300]
+            # This is never sent. It stands for the item in estimates, and for hooks that only watch.
             return [ChatMessage("user", codec.to_text(item))]
+        if self.hooks.guard_prompts and type(item) is dict:
+            self._lose_unread(where, item)
         return messages
+
+    def _lose_unread(self, where: str, item: dict[str, Any]) -> None:
+        """Note the fields of a message and its blocks that a provider of this format would have been sent."""
+        blocks = item.get("content")
+        for block in [item, *(blocks if type(blocks) is list else ())]:
+            for name, value in block.items() if type(block) is dict else ():
+                is_read = (
+                    name in _READ_KEYS
+                    or (name == "citations" and type(value) is dict)
+                    or (name == "refusal" and not block.get("content"))
+                )
+                if value and not is_read:
+                    self.lose(f"`{name:.60}` in {where}")
 
     def add(self, messages: list[ChatMessage], turn_seals: Sequence[str] = ()) -> None:
         if turn_seals and messages and messages[-1].role == "assistant":
@@ -154,6 +179,7 @@ class Reading:
 
     def cannot_translate(self, what: str) -> None:
         self.untranslatable = self.untranslatable or what[:300]
+        self._unknown_wish = self._unknown_wish or what[:300]
 
     def lose(self, what: str) -> None:
         if len(self._losses) < 100:
@@ -164,7 +190,19 @@ class Reading:
             if name not in known and value is not None:
                 self.lose(f"{prefix}{name:.60}")
 
-    def verbatim(self, format: str, headers: Mapping[str, str], size: int) -> Verbatim:
+    def verbatim(
+        self, format: str, headers: Mapping[str, str], size: int, records: list[Sequence[Attempt]]
+    ) -> Verbatim:
+        """Raises `Refusal` if the request needs something that the route's hooks could not check."""
+        hooks = self.hooks
+        unchecked = self.untranslatable if hooks.guard_prompts else hooks.guard_answers and self._unknown_wish
+        if unchecked:
+            message = f"The gateway's hooks cannot check this, so it cannot be used ({unchecked})."
+            raise Refusal(message, code="unsupported")
+        if hooks.guard_prompts:
+            for name in sorted(headers.keys() - {"anthropic-version"}):
+                self.lose(f"the header {name}")
+            headers = {}
         return Verbatim(
             format,
             self.body,
@@ -176,4 +214,7 @@ class Reading:
             self._losses,
             self.untranslatable,
             frozenset(self._issuers),
+            hooks.guard_prompts,
+            hooks.guard_answers,
+            records,
         )
