@@ -109,7 +109,7 @@ def _state(config: str | None) -> "State":
     from llmclient.config.gateway import _own_file
     from llmclient.state.sqlite import SqliteState
 
-    unused = {"providers": [], "hooks": [], "response_cache": None}
+    unused: dict[str, object] = {"providers": [], "hooks": [], "response_cache": None}
     keywords = read_file(config, **unused) if config else read_environment(**unused)
     state: State = keywords.get("state") or SqliteState(_own_file(config, "state"))
     return state

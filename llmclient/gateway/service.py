@@ -181,9 +181,8 @@ class Visit:
             self._stream = None
             await stream.aclose()
         if self.result is None and self._records:
-            await (
-                anyio.lowlevel.checkpoint()
-            )  # With a cache, another task has the attempt, and closes it now.
+            # With a cache, another task has the attempt, and needs a turn to close it.
+            await anyio.lowlevel.checkpoint()
             self.attempts = list(self._records[0]) or self.attempts
 
     def _fail(self, error: Exception) -> Refusal:

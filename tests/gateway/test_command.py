@@ -1,5 +1,6 @@
 """`llmclient serve`, `llmclient keys` and the gateway's part of a configuration."""
 
+import asyncio
 import json
 import re
 import signal
@@ -61,7 +62,7 @@ async def test_the_command_serves_tenants_and_gives_streams_their_grace(
     assert [finished[name] for name in ("tenant", "route", "status")] == ["acme", "fast", 200]
     assert (cut["status"], cut["provider"], "Traceback" in gateway.errors) == (503, "vllm", False)
     monkeypatch.delenv("TEST_PROVIDER_KEY")  # Listing needs neither the providers' keys nor the hooks.
-    assert run(["keys", "list", "-c", path]) == 0
+    assert await asyncio.to_thread(run, ["keys", "list", "-c", path]) == 0
     assert "9000 tokens a day\t18 tokens" in capsys.readouterr().out
     assert (tmp_path / "llm.state.db").exists()
 
