@@ -446,6 +446,10 @@ def map_text(message: ChatMessage, change: Callable[[str], str]) -> ChatMessage:
 
 def _map_part(part: Part, change: Callable[[str], str]) -> Part:
     match part:
+        case Reasoning(replay=Replay(data={"type": "compaction", "content": str(summary)}) as replay):
+            # It stands for all the turns before it, so it is reworded and never dropped.
+            data = {**replay.data, "content": change(summary)}
+            return Reasoning(part.text and change(part.text), replace(replay, data=data))
         case Text() | Reasoning():
             text = part.text and change(part.text)
             # A signature is good only for the text that it was issued with.

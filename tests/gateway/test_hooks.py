@@ -78,7 +78,14 @@ async def test_no_text_is_sent_that_a_before_hook_was_not_shown(serve, make):
         assert noted is None or noted in str(notes(reply))
 
 
-async def test_nor_is_it_sent_to_be_counted_or_embedded(serve, make):
+async def test_a_summary_of_earlier_turns_is_redacted_and_kept(serve, make):
+    server = serve(ANTHROPIC.answer("Fine."))
+    body = MessagesCaller.body(said([{"type": "compaction", "content": "A secret"}, CITED]))
+    await post(make(ANTHROPIC.provider(server), hooks=[BEFORE]), "/v1/messages", body)
+    assert server.requests[0].json["messages"][1]["content"][0] == {"type": "compaction", "content": "A ***"}
+
+
+async def test_unseen_text_is_not_sent_to_be_counted_or_embedded(serve, make):
     server = serve(json_reply({"input_tokens": 1, "data": [{"embedding": [0.5]}]}))
     for wire, path, body in [
         (ANTHROPIC, "/v1/messages/count_tokens", MessagesCaller.body(said([CITED]))),
