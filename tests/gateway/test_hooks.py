@@ -53,7 +53,6 @@ UNSEEN = [
         for more in ({}, {"citations": {"enabled": True}})
     ],
     (MessagesCaller, {"messages": said([CITED])}, "citations"),
-    (MessagesCaller, {"messages": said([{"type": "compaction", "content": "secret"}, CITED])}, None),
     (MessagesCaller, {"metadata": {"user_id": "secret"}}, "metadata"),
     (ChatCaller, {"messages": said("No", refusal="secret")}, "refusal"),
     (ChatCaller, {"messages": user({"type": "text", "text": "Hi", "novel": "secret"})}, "novel"),
@@ -78,11 +77,13 @@ async def test_no_text_is_sent_that_a_before_hook_was_not_shown(serve, make):
         assert noted is None or noted in str(notes(reply))
 
 
-async def test_a_summary_of_earlier_turns_is_redacted_and_kept(serve, make):
+async def test_a_summary_of_earlier_turns_is_redacted_and_a_signature_is_kept(serve, make):
     server = serve(ANTHROPIC.answer("Fine."))
-    body = MessagesCaller.body(said([{"type": "compaction", "content": "A secret"}, CITED]))
-    await post(make(ANTHROPIC.provider(server), hooks=[BEFORE]), "/v1/messages", body)
-    assert server.requests[0].json["messages"][1]["content"][0] == {"type": "compaction", "content": "A ***"}
+    thinking = {"type": "thinking", "thinking": "Hm.", "signature": "c2ln+secret"}
+    body = MessagesCaller.body(said([{"type": "compaction", "content": "A secret"}, thinking, CITED]))
+    await post(make(ANTHROPIC.provider(server, "claude-sonnet-4-5"), hooks=[BEFORE]), "/v1/messages", body)
+    sent = server.requests[0].json["messages"][1]["content"]
+    assert sent[:2] == [{"type": "compaction", "content": "A ***"}, thinking]
 
 
 async def test_unseen_text_is_not_sent_to_be_counted_or_embedded(serve, make):
