@@ -106,12 +106,12 @@ def _amounts(usd: object, tokens: int | None) -> str:
 def _state(config: str | None) -> "State":
     """The gateway's state. Its providers, hooks and cache are not needed, so they are not loaded."""
     from llmclient.config import read_environment, read_file
-    from llmclient.config.gateway import _own_file
+    from llmclient.config.gateway import own_file
     from llmclient.state.sqlite import SqliteState
 
     unused: dict[str, object] = {"providers": [], "hooks": [], "response_cache": None}
     keywords = read_file(config, **unused) if config else read_environment(**unused)
-    state: State = keywords.get("state") or SqliteState(_own_file(config, "state"))
+    state: State = keywords.get("state") or SqliteState(own_file(config, "state"))
     return state
 
 

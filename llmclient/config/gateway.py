@@ -37,7 +37,7 @@ def read_gateway(path: str | None, providers: str | None = None) -> GatewaySetup
     if "state" not in keywords:
         from llmclient.state.sqlite import SqliteState
 
-        keywords["state"] = SqliteState(_own_file(path, "state"))
+        keywords["state"] = SqliteState(own_file(path, "state"))
     chains = route_chains(load_file(path), lambda keys: f"{path}: {format_path(keys)}") if path else {}
     clients = {"default": keywords, **{name: {**keywords, "providers": it} for name, it in chains.items()}}
     return GatewaySetup(clients, read_key_setup(path).path)
@@ -46,13 +46,13 @@ def read_gateway(path: str | None, providers: str | None = None) -> GatewaySetup
 def read_key_setup(path: str | None) -> KeySetup:
     """Where the keys are, and the routes that one can name. No provider's variables need be set."""
     data = load_file(path) if path else {}
-    keys, routes = data.get("keys", {"path": _own_file(path, "keys")}), data.get("routes", {})
+    keys, routes = data.get("keys", {"path": own_file(path, "keys")}), data.get("routes", {})
     if not isinstance(keys, dict) or keys.keys() != {"path"} or not isinstance(keys["path"], str):
         raise ConfigurationError(f"{path}: keys: must be a table with only a path")
     return KeySetup(keys["path"], ["default", *(routes if isinstance(routes, dict) else ())])
 
 
-def _own_file(config: str | None, kind: str) -> str:
+def own_file(config: str | None, kind: str) -> str:
     """Beside the configuration and named for it, so that two gateways never share keys by accident."""
     if config:
         return f"{os.path.splitext(os.path.expanduser(config))[0]}.{kind}.db"
