@@ -89,7 +89,7 @@ class Quotes:
         self._sources: dict[int, _Source] = {}
         self._held = ""  # It may be the start of a tag.
         self._given = 0  # Characters.
-        self._has_tags = False
+        self._has_cited = False
         self._open: list[tuple[int, str | None, int, int]] = []  # Document, quote, start and first piece.
         self._claim: list[str] = []  # The text since the outermost open tag.
         self.raw: list[str] = []  # The answer as the model wrote it.
@@ -132,11 +132,11 @@ class Quotes:
         self._claim.clear()
         while self._open:
             self._end()
-        if not self._has_tags:
+        if not self._has_cited:
             self._cite_copied_sentences()
 
     def _cite_copied_sentences(self) -> None:
-        """A small model writes no tags, but it often answers in a document's own words."""
+        """A small model writes no tag that holds, but it often answers in a document's own words."""
         for sentence in itertools.islice(_SENTENCE.finditer("".join(self.raw)), _MOST_SENTENCES):
             if text_bytes(claim := sentence[0].strip()) < _SHORTEST_COPY:
                 continue
@@ -152,7 +152,6 @@ class Quotes:
             self._claim.append(text)
 
     def _begin(self, attributes: str) -> None:
-        self._has_tags = True
         id = _ID.search(attributes)
         assert id is not None
         quote = _QUOTE.fullmatch(attributes[: id.start()] + attributes[id.end() :])
@@ -167,6 +166,7 @@ class Quotes:
             self._claim.clear()
         # A model that gives no quote has often made the claim in the document's own words.
         if words := self._check(number, (quote or claim).strip()):
+            self._has_cited = True
             self._found(replace(cited(self._request, number), quote=words), claim, start)
         else:
             self._request.note_once(

@@ -84,7 +84,7 @@ async def test_the_count_is_what_the_call_then_uses(llama):
     assert count == response.usage.input_tokens
 
 
-async def test_servers_that_cannot_count_stay_healthy(ollama, llama):
+async def test_servers_that_cannot_count_stay_healthy_for_chat(ollama, llama):
     unable = [
         ollama.provider(Anthropic),
         ollama.provider(Ollama, "smol-tools"),
@@ -94,7 +94,10 @@ async def test_servers_that_cannot_count_stay_healthy(ollama, llama):
     async with LlmClient([*unable, llama.provider(Anthropic)], on_attempt=seen.append) as client:
         assert all([await client.count_tokens("Hi") > 0 for _ in range(4)])
         assert {row.state for row in client.health()} == {"healthy"}
-    assert [attempt.outcome for attempt in seen[-4:]] == ["failed", "skipped", "failed", "answered"]
+        counting = [row.state for row in client.health(operation="count_tokens")]
+    assert counting == ["resting", "healthy", "resting", "healthy"]
+    outcomes = ["failed", "skipped", "failed", "answered"] * 3 + ["skipped"] * 3 + ["answered"]
+    assert [attempt.outcome for attempt in seen] == outcomes
     assert isinstance(seen[0].error, ModelNotFoundError)
 
 
