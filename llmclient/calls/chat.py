@@ -144,13 +144,12 @@ class Chat(Operation[Response[Any]]):
         prepared = PreparedRequest.json(
             provider.address(provider.path(request)), body, request.notes, request
         )
-        request.size = len(prepared.body)
+        request.size, prepared.headers = len(prepared.body), request.headers
         if request.hosted_tools:
             prepared.secrets = body_secrets({"tools": list(request.tool_specs), **request.tool_body})
         request.keeps_frames = not self.streaming or self.call.policy.get("keep_frames", False)
         if "verbatim" in self.call.options:
             request.keeps_frames |= request.verbatim
-            prepared.headers = request.headers
             self.call.options["verbatim"].records[:] = [self.call.attempts]
         return prepared
 

@@ -46,7 +46,7 @@ class Request:
     live: bool = False  # The caller is given events as they come. `stream` is about the wire.
     keeps_frames: bool = False  # For `response.raw`.
     verbatim: bool = False  # The body is the caller's own, and `messages` are only what was read of it.
-    headers: Mapping[str, str] = {}  # Those of the caller's that go along.
+    headers: Mapping[str, str] = {}  # Those of the caller's that go along, and settings sent as headers.
     format: str = ""
     model: str = ""
 
