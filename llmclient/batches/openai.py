@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterable
 from decimal import Decimal
 from typing import Any, ClassVar
 
+import anyio
 import msgspec
 
 from llmclient import codec
@@ -15,6 +16,7 @@ from llmclient.chain.operation import PreparedRequest
 _ENDED = ("completed", "failed", "expired", "cancelled")
 _UNANSWERED = {"batch_expired": "expired", "batch_cancelled": "cancelled"}
 _DEPLOYMENT = re.compile(r"/deployments/[^/]+$")
+_IMPORT_PAUSES = (0.1, 0.5, 1, 2, *[5] * 120)  # In seconds: about ten minutes in all.
 _OTHERS_FAULT = Failure(
     "UnavailableError", "the batch was refused for another prompt's fault", "batch_failed"
 )
@@ -78,7 +80,14 @@ class OpenAIBatches(BatchApi):
             self.upload_fields(name),
             {"file": (name, b"".join([item + b"\n" for item in items]), "application/jsonl")},
         )
-        return await self.exchange(request, lambda file: checked_id(file["id"]), once=True)
+        id, is_ready = await self.exchange(request, _read_file, once=True)
+        # Azure imports a file after it has answered. If that takes too long, the create is left to say so.
+        for pause in _IMPORT_PAUSES:
+            if is_ready:
+                break
+            await anyio.sleep(pause)
+            _, is_ready = await self.ask("GET", f"/files/{id}", _read_file)
+        return id
 
     async def create(self, items: Iterable[bytes], file: str | None, tag: str) -> VendorJob:
         body: dict[str, Any] = {"input_file_id": file, "endpoint": self.endpoint, "completion_window": "24h"}
@@ -135,6 +144,11 @@ class TogetherBatches(OpenAIBatches):
 
 def _file_name(tag: str) -> str:
     return f"llmclient-{tag}.jsonl"
+
+
+def _read_file(file: Any) -> tuple[str, bool]:
+    """Its id, and whether the vendor has finished with it."""
+    return checked_id(file["id"]), file.get("status") not in ("pending", "running")
 
 
 def _read_job(job: Any) -> VendorJob:

@@ -40,11 +40,13 @@ from llmclient.targets.target import Target
 from llmclient.tenants.access import Access
 from llmclient.translate.history import inline_limit
 from llmclient.translate.quirks import ALL_MEDIA
+from llmclient.translate.request import unsupported
 
 _LIFETIME = 86_400  # Gemini takes no such figure, and keeps a file for two days.
 _REUSED_FOR = _LIFETIME - 3600
 _MOST_REMEMBERED = 4096
 _PROCESSING_SECONDS = 600.0
+_MOST_PDF_BYTES = {"openai": 50 * 2**20, "gemini": 50 * 2**20}  # They store a larger one, and do not read it.
 _GEMINI_FILE = re.compile(r"files/[a-z0-9-]+")
 
 
@@ -132,11 +134,19 @@ class Uploads:
         for message in self._messages:
             map_media(message, lambda media: found.append(media) or media)  # type: ignore[func-returns-value]
         total = sum([len(media.data or b"") for media in found])
+        most = quirks["inline_bytes"].get(ALL_MEDIA, math.inf)
         for media in sorted(found, key=lambda media: -len(media.data or b"")):
-            is_over = total > quirks["inline_bytes"].get(ALL_MEDIA, math.inf)
-            if media.data and (is_over or len(media.data) > inline_limit(quirks, media)):
+            if not media.data or not (total > most or len(media.data) > inline_limit(quirks, media)):
+                continue
+            if _takes_as_file(target, media):
                 large[media.data] = media
                 total -= len(media.data)
+            elif len(media.data) > inline_limit(quirks, media):
+                raise unsupported(
+                    f"{media.media_type} of {len(media.data):,} bytes, even as an uploaded file"
+                )
+        if total > most:
+            raise unsupported(f"more than {most:,} bytes of media that cannot be uploaded")
         return large
 
     def _digest(self, data: bytes) -> str:
@@ -147,6 +157,12 @@ class Uploads:
 
 def _type_of(media: Media) -> str:
     return (media.kind != "text" and sniff(media.data or b"")) or media.media_type
+
+
+def _takes_as_file(target: Target, media: Media) -> bool:
+    if _type_of(media) == "application/pdf":
+        return len(media.data or b"") <= _MOST_PDF_BYTES.get(target.quirks["uploads"], math.inf)
+    return target.provider.format != "openai-chat"  # It has no way to refer to an uploaded image or sound.
 
 
 async def _once(name: str, upload: Callable[[], Awaitable[_File]]) -> _File:

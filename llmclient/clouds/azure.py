@@ -17,6 +17,7 @@ from llmclient.formats.openai_chat import OpenAIChat
 from llmclient.formats.openai_responses import OpenAIResponses
 from llmclient.providers.base import Provider, ProviderOptions
 from llmclient.providers.vendors import CLAUDE_HOME, OPENAI, USUAL_TIERS, Endpoint, Vendor
+from llmclient.translate.quirks import ALL_MEDIA
 
 _TOKEN_VARIABLE = "AZURE_OPENAI_AD_TOKEN"
 
@@ -37,6 +38,7 @@ FOUNDRY = Vendor(
     UNSET_URL,
     ("ANTHROPIC_FOUNDRY_API_KEY",),
     "ANTHROPIC_FOUNDRY_BASE_URL",
+    quirks={"inline_bytes": {ALL_MEDIA: 24_000_000}},
     home_quirks=CLAUDE_HOME,
     other_hosts=AZURE.other_hosts,
     price_list="azure",

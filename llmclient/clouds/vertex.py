@@ -27,6 +27,7 @@ from llmclient.translate.request import Request
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _QUOTA = "x-goog-user-project"
+_TIER = "x-vertex-ai-llm-shared-request-type"
 
 # Matches a model id, with any part of its full resource name before it.
 _NAME = re.compile(
@@ -203,6 +204,13 @@ class VertexGemini(_Vertex, Gemini):
         return (
             f"/{self.model_path}:{'streamGenerateContent?alt=sse' if request.stream else 'generateContent'}"
         )
+
+    def body(self, request: Request) -> dict[str, Any]:
+        """Vertex reads the service tier from a header, and refuses the Gemini API's field."""
+        body = super().body(request)
+        if (tier := body.pop("serviceTier", "standard")) != "standard":
+            request.headers = {**request.headers, _TIER: tier}
+        return body
 
     def auth_headers(self, key: str) -> dict[str, str]:
         return (Provider if self.is_token(key) else Gemini).auth_headers(self, key)

@@ -380,6 +380,8 @@ class ChatDecoder(Decoder):
             self.draft.custom(name.decode(errors="replace"), payload)
 
     def _on_envelope(self, frame: _Frame, data: bytes) -> None:
+        if frame.usage is not None:
+            self.draft.served_at(frame.usage.service_tier)
         groq = frame.x_groq
         if usage := frame.usage or (groq and groq.usage):
             usage.report_to(self.draft)

@@ -38,6 +38,7 @@ class OpenAIUsage(msgspec.Struct, gc=False):
     input_tokens_details: _Details | None = None
     output_tokens_details: _Details | None = None
     total_tokens: int | None = None
+    service_tier: Any = None  # Mistral names the tier here.
     # The same counts, as other vendors name them.
     prompt_cache_hit_tokens: int | None = None
     num_cached_tokens: int | None = None
@@ -131,7 +132,8 @@ class OpenAIEmbedder(Embedder):
 
     def body(self, texts: Sequence[str], dimensions: int | None, extra: Mapping[str, Any]) -> dict[str, Any]:
         body: dict[str, Any] = {"model": self.provider.model, "input": texts}
-        if self._packed:
+        # Voyage packs its other types as 8-bit integers, which would be misread as floats.
+        if self._packed and extra.get("output_dtype") in (None, "float"):
             body["encoding_format"] = "base64"
         if self.provider.vendor.name == "voyage":
             body["truncation"] = False

@@ -123,7 +123,7 @@ _ROWS = (
         quirks={
             "service_tiers": {"auto": "auto", "priority": "auto", "default": "standard_only"},
             # Vendors state these limits for base64, which is a third larger.
-            "inline_bytes": {"image/.+": 7_864_320, ALL_MEDIA: 24_000_000},
+            "inline_bytes": {"image/.+": 7_864_320, ALL_MEDIA: 96_000_000},
             "uploads": "anthropic",
         },
         home_quirks=CLAUDE_HOME,
@@ -214,6 +214,7 @@ _ROWS = (
             "refuses": ("top_k", *LOGPROBS),
             **_THREE_LEVELS,
             "stream_body": {},  # It always reports usage, and refuses fields that it does not know.
+            "service_tiers": {**same_names("auto", "priority", "fast"), "default": "standard_only"},
             "call_id": "[a-zA-Z0-9]{9}",
             "max_temperature": 1.5,
             "prefill": "marked",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Unpack
 from llmclient.translate import hosted
 from llmclient.translate.quirks import (
     ALL_LEVELS,
+    ALL_MEDIA,
     CITED_BY_CLAUDE,
     LEVELS,
     LOGPROBS,
@@ -133,6 +134,7 @@ _CONVERSE_RULES = (
         r"claude-",
         fields={**CONVERSE_FIELDS, "top_k": "additionalModelRequestFields.top_k"},
         service_tiers={"default": "default"},
+        inline_bytes={"image/.+": 3_932_160, ALL_MEDIA: 15_000_000},
     ),
     _converse(
         r"amazon\.nova",

@@ -281,6 +281,23 @@ async def test_azure_keeps_batches_outside_the_deployment(server):
     ]
 
 
+async def test_azure_is_given_time_to_import_the_file(serve, vendor):
+    def importing(request):
+        if request.path == "/openai/v1/files":
+            return json_reply({**json.loads(vendor(request).body), "status": "pending"})
+        if (request.method, request.path) == ("GET", "/openai/v1/files/file1"):
+            return json_reply({"id": "file1", "status": "processed"})
+        return vendor(request)
+
+    server = serve(importing)
+    azure = AzureChat("mini", base_url=server.url, api_key="test-key-0001")
+    assert texts(await run(LlmClient(azure), ["a"])) == ["A"]
+    assert [request.path for request in server.requests[1:3]] == [
+        "/openai/v1/files/file1",
+        "/openai/v1/batches",
+    ]
+
+
 @pytest.mark.parametrize("name, upload", [("groq", "/v1/files"), ("together", "/v1/files/upload")])
 async def test_vendors_that_copy_openai(server, vendor, name, upload):
     vendor.on_create = lambda job, reply: Reply(status=None, end="reset")

@@ -238,3 +238,13 @@ async def test_a_smaller_limit_is_learnt_from_refusals(serve, refusal):
     texts = [str(number) for number in range(35)]
     assert (await embed(CHAT.provider(server), texts)).vectors == [vector(text) for text in texts]
     assert [len(texts_of(request)) for request in server.requests] == [35, 18, 9, 9, 9, 8]
+
+
+async def test_voyages_integers_are_not_read_as_packed_floats(serve):
+    def reply(request):
+        is_packed = request.json.get("encoding_format") == "base64"
+        return json_reply({"data": [{"embedding": "AQIDBA==" if is_packed else [1, 2, 3, 4]}]})
+
+    client = LlmClient(provider("voyage:voyage-3.5", base_url=serve(reply).url, api_key="k"))
+    result = await client.embed(["a"], extra_body={"voyage": {"output_dtype": "int8"}})
+    assert list(result.vectors[0]) == [1, 2, 3, 4]

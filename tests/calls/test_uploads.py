@@ -92,6 +92,37 @@ def test_vendors_limits_are_known(spec, size):
     assert isinstance(over.error, UnsupportedError) and under.error is None
 
 
+@pytest.mark.parametrize(
+    ("spec", "size", "fits"),
+    [
+        ("anthropic:claude-sonnet-4-6", 25_000_000, True),
+        ("foundry:claude-sonnet-4-6", 25_000_000, False),
+        ("bedrock:anthropic.claude-sonnet-4-6", 16_000_000, False),
+    ],
+)
+def test_claudes_requests_have_a_limit_on_each_platform(spec, size, fits):
+    client = LlmClient(provider(spec, api_key="key", base_url="http://127.0.0.1:1"))
+    (sent,) = client.preview(turn(Media("application/pdf", bytes(size))))
+    assert sent.error is None if fits else f"at most {size - 1_000_000:,}" in str(sent.error)
+
+
+@pytest.mark.parametrize("wire", [wire for wire in WIRES if wire is not ANTHROPIC], ids=repr)
+async def test_a_pdf_that_would_not_be_read_is_not_uploaded(serve, wire):
+    server = serve(files_api(wire))
+    client = LlmClient(limited(wire, server))
+    with pytest.raises(UnsupportedError, match="even as an uploaded file"):
+        await client.generate(turn(Media("application/pdf", bytes(51 * 2**20))), upload=True)
+    assert server.requests == []
+
+
+async def test_chat_completions_cannot_refer_to_an_uploaded_image(serve):
+    server, backup = serve(files_api(CHAT)), serve(files_api(ANTHROPIC))
+    client = LlmClient([limited(CHAT, server, name="p"), limited(ANTHROPIC, backup, name="q")])
+    for sizes in ([60], [49, 48, 47, 46]):
+        response = await client.generate(turn(*[Media("image/png", bytes(n)) for n in sizes]), upload=True)
+        assert (response.provider, server.requests) == ("q", [])
+
+
 async def test_an_id_goes_to_no_other_account_tenant_or_provider(serve):
     server, backup, large = serve(files_api(ANTHROPIC)), serve(CHAT.answer("Hello")), pdf()
     keys = iter(["key-1", "key-2", "key-3"])

@@ -90,10 +90,29 @@ def test_a_rare_level_is_sent_only_to_a_model_that_has_it(spec, levels):
         ("bedrock:m", "priority", {"serviceTier": {"type": "priority"}}),
         ("vertex:claude-haiku-4-5", "default", {}),
         ("mistral:m", "flex", {}),
+        ("mistral:m", "default", {"service_tier": "standard_only"}),
     ],
 )
 def test_a_tier_has_the_providers_name(spec, tier, fields):
     assert added(spec, service_tier=tier) == (fields, [] if fields else ["setting_dropped"])
+
+
+@pytest.mark.parametrize(("tier", "header"), [("flex", "flex"), ("priority", "priority"), ("default", None)])
+async def test_vertex_is_told_the_tier_in_a_header(serve, stream, tier, header):
+    [gemini] = [wire for wire in FORMATS if wire.adapter.format == "gemini"]
+    server = serve(gemini.answer("Yes."))
+    async with LlmClient(provider("vertex:gemini-2.5-flash", base_url=server.url, api_key="k")) as client:
+        assert codes(await ask(client, stream=stream, service_tier=tier)) == []
+    [request] = server.requests
+    assert request.headers.get("x-vertex-ai-llm-shared-request-type") == header
+    assert "serviceTier" not in request.json
+
+
+async def test_mistral_names_the_tier_in_its_usage(serve):
+    reply = CHAT.whole("Yes.")
+    server = serve(json_reply({**reply, "usage": {**reply["usage"], "service_tier": "standard"}}))
+    async with LlmClient(provider("mistral:m", base_url=server.url, api_key="k")) as client:
+        assert (await client.generate("Hi", service_tier="auto")).service_tier == "default"
 
 
 async def test_the_tier_that_served_is_the_one_priced(serve):
