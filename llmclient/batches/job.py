@@ -17,20 +17,29 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
-from llmclient import codec, runtime
+from llmclient import runtime
 from llmclient.batches import results
 from llmclient.batches.items import read_own_id, write_own_id
 from llmclient.batches.journal import ANSWERED, END, FAILED, READY, STEP, Header, Journal, Part, Progress, Row
 from llmclient.batches.members import batch_order, members_of
-from llmclient.batches.routing import Router
+from llmclient.batches.routing import OtherTenant, Router, check_tenant
 from llmclient.batches.scheduler import Scheduler
-from llmclient.batches.terms import ASKING, Batch, changed, option_digests, read_batch, tenant_id
+from llmclient.batches.terms import (
+    ASKING,
+    Batch,
+    changed,
+    option_digests,
+    provider_digests,
+    read_batch,
+    tenant_digests,
+)
 from llmclient.calls.bulk import BulkJob, BulkResult, Prompts, numbered, read_item, split_id
 from llmclient.calls.dispatch import Dispatcher, Postponed
 from llmclient.chain.call import CallContext
 from llmclient.core.messages import ChatMessage
+from llmclient.core.response import Response
 from llmclient.database import checked_path
-from llmclient.errors import ConfigurationError, InvalidRequestError, LlmError
+from llmclient.errors import ConfigurationError, InvalidRequestError
 
 _LINGER = 60.0  # Seconds for which a part waits for a slow input to fill it further.
 
@@ -71,6 +80,7 @@ class JournalledJob(BulkJob):
     _router: Router
     _is_open = _reading_ended = False
     _read = 0  # How many prompts have been read and found unchanged.
+    _stored_end = 0  # Earlier runs have left no prompt from this position on.
     _woken: anyio.Event | None = None
     _advice = "put it back as it was, or name another journal"
 
@@ -118,17 +128,18 @@ class JournalledJob(BulkJob):
     async def _open(self) -> None:
         journal, call, batch = self._journal, self._template, self._batch or Batch()
         stored = await anyio.to_thread.run_sync(journal.header)  # The whole file is checked for damage.
-        asked = option_digests(call, ASKING) | {"tenant": codec.digest(tenant_id(call))}
-        chain, limit = list(members_of(call.chain)), call.policy.get("max_tokens")
+        asked = option_digests(call, ASKING) | tenant_digests(call)
+        chain, limit = provider_digests(call), call.policy.get("max_tokens")
         header = self._header = Header(os.urandom(16).hex(), asked, chain, limit, time.time())
         if stored is not None:
             header.name, header.began = stored.name, stored.began or header.began
-            problem = changed(stored.asked, asked) or ("" if {*stored.chain} <= {*chain} else "the chain")
-            if problem or (stored.chain, stored.max_tokens) != (chain, limit):
+            problem = changed(stored.asked, asked) or self._changed_provider(stored, header)
+            if problem or (list(stored.chain), stored.max_tokens) != (list(chain), limit):
                 self._accept_change(problem)
             elif self._retry_failed:
                 journal.forget_failures()
         journal.save_header(header)
+        self._stored_end = journal.end()
         deadline = (header.began or 0) + (batch.deadline or math.inf)
         self._scheduler = Scheduler(journal, batch.poll, deadline, self._start_part, self._wake)
         self._router = Router(self._dispatcher, call, header.name, self._scheduler, self._batch is not None)
@@ -136,12 +147,25 @@ class JournalledJob(BulkJob):
         for part in journal.parts():
             await self._resume(part)
 
+    def _changed_provider(self, stored: Header, header: Header) -> str:
+        for key, settings in stored.chain.items():
+            if key not in header.chain:
+                return "the chain"
+            if problem := changed(settings, header.chain[key]):
+                return f"{problem} of the provider {members_of(self._template.chain)[key].target.name}"
+        return ""
+
+    def _changed_option(self, problem: object) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"{problem} has changed since {self._journal.path} was begun: {self._advice}"
+        )
+
     def _accept_change(self, problem: str) -> None:
         """The options have changed. `problem` names those that must not, once a prompt is paid for."""
-        if problem and self._journal.first_paid_for(0) is not None:
-            raise InvalidRequestError(
-                f"{problem} has changed since {self._journal.path} was begun: {self._advice}"
-            )
+        if problem:
+            if self._journal.first_paid_for(0) is not None:
+                raise self._changed_option(problem)
+            self._journal.forget_unless_at_vendor(0)  # A failed prompt may hold a reply to the old options.
         self._journal.forget_failures()
 
     async def _resume(self, part: Part) -> None:
@@ -150,9 +174,11 @@ class JournalledJob(BulkJob):
         for row in self._journal.all_at(part.number):
             try:
                 call, refusal = await self._router.context_of(row), None
-                break
             except Exception as error:
                 refusal = error
+            else:
+                check_tenant(row, call)
+                break
         if refusal is not None:
             raise refusal
         if (member := members_of(call.chain).get(part.member)) is not None and member.api is not None:
@@ -176,7 +202,7 @@ class JournalledJob(BulkJob):
         )
 
     async def _meet(self, position: int, id: Any, prompt: Any) -> None:
-        row = self._journal.row(position) if self._journal.is_kept else None
+        row = self._journal.row(position) if position < self._stored_end else None
         try:
             messages = read_item(id, prompt)
             given = results.write_messages(messages)
@@ -197,7 +223,8 @@ class JournalledJob(BulkJob):
         if row.result is None:
             self._start(row, messages)
         else:
-            self._finish(self._stored_result(row, row.result, id))
+            # In this task, so that another tenant's run is refused before it sends the prompts that follow.
+            await self._replay(row, messages, row.result, id)
 
     def _check_unchanged(self, row: Row | None, digest: str) -> None:
         """A prompt that failed, or was never sent, may be mended."""
@@ -216,13 +243,19 @@ class JournalledJob(BulkJob):
                 f"at index {position}: {self._advice}"
             )
 
-    def _stored_result(self, row: Row, stored: bytes, id: Any) -> BulkResult[Any]:
+    async def _replay(self, row: Row, messages: list[ChatMessage], stored: bytes, id: Any) -> None:
         try:
-            if row.place == FAILED:
-                raise results.final_error(results.read_attempts(stored))
-            return BulkResult(row.position, results.read_answer(stored, self._template), None, id, True)
-        except LlmError as error:
-            return BulkResult(row.position, None, error, id, True)
+            response = await self._router.replay(row, messages, stored)
+        except OtherTenant:
+            if row.place != FAILED:
+                raise
+            self._start(
+                Row(row.position, row.digest, Progress(row.progress.id, row.progress.messages)), messages
+            )
+        except Exception as error:
+            self._finish(BulkResult(row.position, None, error, id, True))
+        else:
+            self._finish(BulkResult(row.position, response, None, id, True))
 
     # Prompts' steps
 
@@ -267,6 +300,8 @@ class JournalledJob(BulkJob):
             response, call = await self._router.advance(row, messages)
         except Postponed:
             self._slots.release()
+        except OtherTenant:
+            raise
         except Exception as error:
             if journal.is_kept:
                 # A reply that the caller's own code failed on is kept, so that it is not paid for again.
@@ -279,14 +314,17 @@ class JournalledJob(BulkJob):
             self._finish(BulkResult(row.position, None, error, id))
         else:
             if journal.is_kept:
-                stored = results.write_answer(response, call)
-                journal.save(Row(row.position, row.digest, Progress("", b""), ANSWERED, None, stored))
+                self._keep(row, response, call)
             elif was_stored:
                 journal.forget(row.position)
             self._finish(BulkResult(row.position, response, None, id))
         self._busy.discard(row.position)
         if self._reading_ended and not self._busy:
             self._wake()
+
+    def _keep(self, row: Row, response: Response[Any], call: CallContext) -> None:
+        whose, stored = Progress("", b"", tenant_digests(call)), results.write_answer(response, call)
+        self._journal.save(Row(row.position, row.digest, whose, ANSWERED, None, stored))
 
     # Tasks
 
@@ -299,7 +337,8 @@ class JournalledJob(BulkJob):
         try:
             await work()
         except Exception as error:
-            self._failure = self._failure or error
+            failure = self._changed_option(error) if isinstance(error, OtherTenant) else error
+            self._failure = self._failure or failure
             self.cancel()
             raise
 
@@ -345,12 +384,14 @@ class SpooledJob(JournalledJob):
 
     def __init__(self, *arguments: Any, spool: Spool, **keywords: Any) -> None:
         self._spool = spool
+        # A live answer is about to be stored by the caller, so it is journalled only if the caller leaves.
+        self._unstored: dict[int, tuple[Row, Response[Any], CallContext]] = {}
         super().__init__(*arguments, **keywords)
 
     async def next(self) -> BulkResult[Any]:
-        if self._taken is not None:
+        if self._taken is not None and self._unstored.pop(self._taken, None) is None:
             self._journal.forget(self._taken)
-            self._taken = None
+        self._taken = None
         result = await super().next()
         self._taken = result.index
         return result
@@ -359,7 +400,15 @@ class SpooledJob(JournalledJob):
         await super().join()
         if self._is_open:
             self._is_open = False
+            for answer in self._unstored.values():
+                super()._keep(*answer)
             self._journal.close_and_delete_if_empty()
+
+    def _keep(self, row: Row, response: Response[Any], call: CallContext) -> None:
+        if self._batch is None and row.position >= self._stored_end:
+            self._unstored[row.position] = row, response, call
+        else:
+            super()._keep(row, response, call)
 
     def _accept_change(self, problem: str) -> None:
         self._journal.forget_unless_at_vendor(0)
@@ -379,7 +428,7 @@ class SpooledJob(JournalledJob):
             super()._check_unchanged(row, digest)
 
     async def _meet(self, position: int, id: Any, prompt: Any) -> None:
-        if position > self._read:
+        if position > self._read and self._read < self._stored_end:
             self._pass_over(position)
         await super()._meet(position, id, prompt)
 

@@ -46,7 +46,7 @@ class Header(msgspec.Struct):
 
     name: str
     asked: dict[str, str]  # Digests of the tenant and the options.
-    chain: list[str]
+    chain: dict[str, dict[str, str]]  # In order, with digests of each provider's own settings.
     max_tokens: int | None
     began: float | None  # In Unix seconds. It is None once a run has finished.
 
@@ -56,6 +56,7 @@ class Progress(msgspec.Struct, omit_defaults=True):
 
     id: str  # The caller's, as `write_own_id` gives it.
     messages: bytes  # As the caller gave them.
+    tenant: dict[str, str] = {}  # Digests of the one that the hooks left it with, when it was asked.
     route: list[str] | None = None  # The providers that are still to be asked.
     retried: list[str] = []  # A provider is here once for each retry that it has had.
     goes_live: bool = False  # Its turn paused in a batch, and only a live call can see it through.
@@ -136,6 +137,10 @@ class Journal:
 
     def row(self, position: int) -> Row | None:
         return next(iter(self._rows("position = ?", position)), None)
+
+    def end(self) -> int:
+        """The position after the last prompt."""
+        return int(self._select("SELECT coalesce(max(position) + 1, 0) FROM prompts")[0][0])
 
     def rows_at(self, place: int, after: int = -1, before: int = END, most: int = STEP) -> list[Row]:
         where = "place = ? AND position > ? AND position < ? ORDER BY position LIMIT ?"
@@ -251,7 +256,8 @@ class Journal:
         return self._read(lambda file: file.execute(query, values).fetchall())
 
     def _change(self, statement: str, *values: object) -> int | None:
-        return self._write(lambda file: file.execute(statement, values).lastrowid)
+        # One statement is a transaction by itself, and no other process can have changed the format.
+        return self._read(lambda file: file.execute(statement, values).lastrowid)
 
     def _read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         try:

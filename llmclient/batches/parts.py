@@ -23,7 +23,7 @@ from llmclient.batches.members import Member
 from llmclient.batches.protocol import Failure, Line, Reply, VendorJob
 from llmclient.batches.terms import tenant_id
 from llmclient.chain.call import CallContext
-from llmclient.chain.gate import budget_error
+from llmclient.chain.gate import budget_error, with_batches
 from llmclient.errors import ProviderError
 from llmclient.providers.decoder import malformed
 from llmclient.state.interface import UNCHECKED, Charge, Denial, Quote, TenantBudget, log
@@ -86,7 +86,13 @@ class VendorPart:
         if self.budget is not None:
             verdict = await self._state.hold(self.budget, self.part.name, self.part.held)
             if isinstance(verdict, Denial):
-                raise budget_error(self.budget, Quote.exactly(self.part.held), verdict)
+                quote = Quote.exactly(self.part.held)
+                denial = await with_batches(verdict, self._state, self.budget, quote)
+                error = budget_error(self.budget, quote, denial)
+                if "max_tokens" not in {**self.member.target.defaults, **self.call.options}:
+                    advice = "Set max_tokens: without it, a batch reserves a long answer for each prompt"
+                    error.args = (f"{error.args[0]}. {advice}",)
+                raise error
             self.part.period_ends = verdict
 
     async def hold_again(self) -> None:
@@ -211,6 +217,8 @@ class VendorPart:
                 if refusals == _MOST_REFUSALS:
                     raise
                 if time.time() >= until and failures > 1:
+                    if error.status == 404 and self.part.stage == "running":
+                        raise  # This is no outage, and the job may be there for another key.
                     raise OutOfTime from None
                 if failures == 1:
                     log.warning(

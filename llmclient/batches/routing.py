@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from llmclient.batches import results
 from llmclient.batches.items import PAUSED, BatchChat, Request
-from llmclient.batches.journal import Row
+from llmclient.batches.journal import FAILED, Progress, Row
 from llmclient.batches.members import Member, batch_order, members_of
 from llmclient.batches.protocol import Failure, Reply
 from llmclient.batches.scheduler import OVER_BUDGET, Scheduler
-from llmclient.batches.terms import tenant_id
+from llmclient.batches.terms import changed, tenant_digests, tenant_id
 from llmclient.calls.bulk import PatientAnswers
 from llmclient.calls.dispatch import Dispatcher, Postponed
 from llmclient.calls.hooks import Call, HookedCall
@@ -21,7 +21,13 @@ from llmclient.calls.options import GENERATE
 from llmclient.chain.call import CallContext
 from llmclient.core.messages import ChatMessage
 from llmclient.core.response import Response
-from llmclient.errors import BudgetExceededError, LlmError, OutputValidationError, ProviderError
+from llmclient.errors import (
+    BudgetExceededError,
+    InvalidRequestError,
+    LlmError,
+    OutputValidationError,
+    ProviderError,
+)
 
 _MOST_VARIANTS = 1000
 
@@ -29,6 +35,16 @@ _MOST_VARIANTS = 1000
 def call_id(job: str, position: int) -> str:
     """It stays the same however often the prompt is taken up."""
     return f"{job[:20]}{position:012x}"
+
+
+class OtherTenant(InvalidRequestError):
+    """A prompt was paid for under one tenant and now has another. This ends the whole job."""
+
+
+def check_tenant(row: Row, call: CallContext) -> None:
+    """Raises `OtherTenant`. A hook may set the tenant, so the job's own options do not settle this."""
+    if problem := changed(row.progress.tenant, tenant_digests(call)):
+        raise OtherTenant("tenant" if "tenant" in problem.split(", ") else problem)
 
 
 class Router:
@@ -42,7 +58,8 @@ class Router:
     ) -> None:
         self._dispatcher, self._template, self._job = dispatcher, template, job
         self._scheduler, self._uses_batches = scheduler, uses_batches
-        self._live = PatientAnswers()
+        # After the deadline, a prompt waits only for this job's own batches, which are being cancelled.
+        self._live = PatientAnswers(lambda: not (scheduler.is_late and scheduler.is_idle))
         # Options and tenants cannot be stored. So each set that the `before` methods have made is kept here,
         # and a prompt has its number. In a later run, or past the limit, those methods are run again.
         self._run = os.urandom(8).hex()
@@ -54,6 +71,10 @@ class Router:
         call, hooked = self._take_up(row, messages)
 
         def step(call: CallContext, sent: list[ChatMessage]) -> Awaitable[Response[Any]]:
+            if row.reply is not None:
+                check_tenant(row, call)
+            elif row.progress.tenant != (tenant := tenant_digests(call)):
+                row.progress = Progress(row.progress.id, row.progress.messages, tenant)
             if hooked is not None:
                 self._remember(row, hooked.call, None if sent == messages else sent)
             return self._step(row, call, sent)
@@ -61,10 +82,38 @@ class Router:
         call.is_paid_for = row.reply is not None
         # Equal prompts share one live request only if they are performed by the same function.
         perform = step if self._uses_batches or row.progress.route is not None else self._live
-        if hooked is None:
-            return await self._dispatcher.run(GENERATE, call, messages, perform), call
-        hooked.context.is_paid_for = call.is_paid_for
-        return await self._dispatcher.run_hooked(hooked, perform), hooked.context
+        try:
+            if hooked is None:
+                return await self._dispatcher.run(GENERATE, call, messages, perform), call
+            hooked.context.is_paid_for = call.is_paid_for
+            return await self._dispatcher.run_hooked(hooked, perform), hooked.context
+        finally:
+            if perform is not step:
+                row.progress.tenant = tenant_digests(call if hooked is None else hooked.context)
+
+    async def replay(self, row: Row, messages: list[ChatMessage], stored: bytes) -> Response[Any]:
+        """An earlier run's answer. Raises its error, what a `before` hook raises, or `OtherTenant`."""
+        call, hooked = self._template, None
+        if any(hook.before for hook in self._dispatcher.hooks.all):
+            call, hooked = self._take_up(row, messages)
+        try:
+            if hooked is not None:
+                await hooked.before()
+                call = hooked.context
+            check_tenant(row, call)
+            if row.place == FAILED:
+                raise results.final_error(results.read_attempts(stored))
+            response = results.read_answer(stored, call)
+            if hooked is not None:  # A hook that adds up the cost has already had this one's.
+                hooked.end(replace(response, cached=True, attempts=()))
+            return response
+        except BaseException as error:
+            if hooked is not None:
+                hooked.end(error)
+            raise
+        finally:
+            if hooked is not None:
+                await hooked.wait_until_ended()
 
     async def context_of(self, row: Row) -> CallContext:
         """The call of a prompt from an earlier run, with the tenant and the chain that the hooks give it."""

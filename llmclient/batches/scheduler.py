@@ -16,12 +16,14 @@ from llmclient.batches.openai import QUEUE_IS_FULL
 from llmclient.batches.parts import OutOfTime, VendorPart
 from llmclient.batches.protocol import ENVELOPE, Failure, VendorJob
 from llmclient.chain.call import CallContext
-from llmclient.errors import BudgetExceededError, ProviderError
+from llmclient.errors import BudgetExceededError, ConfigurationError, ProviderError
 from llmclient.state.interface import log
 
 OVER_BUDGET = "BudgetExceededError"  # The kind of a failure that is no provider's.
 _CANCELLING_SECONDS = 900.0  # OpenAI may take ten minutes to cancel a job.
 _LEAVING_SECONDS = 30.0
+_RESULTS_KEPT = 29 * 86_400  # Seconds. This is Anthropic's, and the others keep them for longer.
+_LONG_WAIT = 2  # Polls.
 
 
 class _Filling:
@@ -31,6 +33,8 @@ class _Filling:
 
 class Scheduler:
     """`start` runs a task of the job's, and `on_change` is told when prompts are handed back or queued."""
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -154,7 +158,7 @@ class Scheduler:
 
     async def _hold(self, each: VendorPart) -> bool:
         """Reserve for as much of the part as the budget covers, and leave the rest to another part."""
-        part = each.part
+        part, polls = each.part, 0
         while part.period_ends is None and not self.is_late:
             try:
                 part.count, part.held, left_over = await each.affordable(self._journal)
@@ -165,6 +169,10 @@ class Scheduler:
                 if error.code == "budget" and part.count == 1:
                     part.failure = Failure(OVER_BUDGET, str(error), error.code)
                     return False
+                if polls == _LONG_WAIT and not self._has_warned:
+                    self._has_warned = True
+                    log.warning("a batch is waiting to be sent, since %s", error)
+                polls += 1
                 await self._pause(self._poll)  # What is reserved comes free as it is settled.
             else:
                 if left_over is not None:
@@ -189,7 +197,12 @@ class Scheduler:
         except ProviderError as error:
             if error.status != 404:
                 raise
-            # The vendor keeps results for some weeks only.
+            if time.time() < part.sent_at + _RESULTS_KEPT:  # Sending it again would have it paid for twice.
+                raise ConfigurationError(
+                    f"{each.member.target.name} cannot find the batch {part.vendor_id} or its results "
+                    "(HTTP 404). Use a key of the workspace or project that sent it. "
+                    "If it was deleted, name another journal to send its prompts again"
+                ) from error
             part.failure, part.charge = Failure.unanswered("missing"), part.held
 
     async def _wait(self, each: VendorPart) -> VendorJob:

@@ -69,6 +69,7 @@ class _Sent(msgspec.Struct, array_like=True):
     held: Charge
     period_ends: float | None
     seal: bytes
+    budget: str  # As `_kind_of_budget` gives it.
 
 
 class _Ticket(msgspec.Struct, array_like=True):
@@ -86,6 +87,9 @@ class BatchJob(Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"BatchJob({', '.join(part.vendor_id for part in self._ticket.parts)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a batch job cannot be pickled: store job.id, and give it to open_batch")
 
     async def status(self) -> BatchStatus:
         """Return how far the vendor has come.
@@ -107,13 +111,19 @@ class BatchJob(Generic[T_co]):
         """Wait for the vendor, looking every `poll` seconds, and give one result for each prompt.
 
         It can be read again for as long as the vendor keeps the results. It raises what `status` does, and
-        `InvalidRequestError` if `output`, `tools` or `stop` is not as it was for `submit_batch`.
+        `InvalidRequestError` if `output`, `tools`, `stop` or the kind of budget has changed.
         """
         Batch(poll=poll)
         if problem := changed(self._ticket.options, option_digests(self._template, READING)):
             raise InvalidRequestError(f"give open_batch the same {problem} as submit_batch had")
         first = 0
-        for each, job in (await self._ask("batch_status"))[1]:
+        for sent, (each, job) in zip(self._ticket.parts, (await self._ask("batch_status"))[1], strict=True):
+            if sent.budget not in ("", _kind_of_budget(each)):  # It would be charged nothing, or elsewhere.
+                raise InvalidRequestError(
+                    f"the batch was submitted under a budget of {sent.budget}: "
+                    "give open_batch the tenant with its budget, so that it can be charged"
+                )
+            self._dispatcher.check_budget(each.call.options)
             each.poll = poll
             while not job.has_ended:
                 await anyio.sleep(poll)
@@ -212,6 +222,7 @@ async def submit(dispatcher: Dispatcher, template: CallContext, prompts: Prompts
                     part.held,
                     part.period_ends,
                     await _seal(each),
+                    _kind_of_budget(each),
                 )
                 for each, part in [(each, each.part) for each in parts]
             ]
@@ -354,6 +365,13 @@ async def _settle(each: VendorPart, job: VendorJob) -> None:
     if job.input_file is not None:
         each.part.file = job.input_file
         await each.delete_files()
+
+
+def _kind_of_budget(each: VendorPart) -> str:
+    """Its amount may change while the job runs, but not what is counted."""
+    if (budget := each.budget) is None:
+        return ""
+    return f"{'tokens' if budget.nanos is None else 'dollars'} a {budget.per}"
 
 
 async def _seal(each: VendorPart) -> bytes:

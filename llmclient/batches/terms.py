@@ -7,8 +7,10 @@ from typing import Any
 import msgspec
 
 from llmclient import codec
+from llmclient.batches.members import members_of
 from llmclient.chain.call import CallContext
 from llmclient.core.policies import is_seconds
+from llmclient.core.secrets import mask_body
 from llmclient.core.settings import SETTINGS
 from llmclient.core.tools import Tool
 from llmclient.errors import InvalidRequestError
@@ -42,6 +44,8 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True):
 def read_batch(value: object) -> Batch | None:
     if value is None or isinstance(value, bool):
         return Batch() if value else None
+    if value is Batch:
+        raise InvalidRequestError("batch was given the class Batch: write batch=Batch() or batch=True")
     if not isinstance(value, Batch):
         raise InvalidRequestError(f"batch must be True, False or a Batch, not {type(value).__name__}")
     return value
@@ -54,6 +58,24 @@ def tenant_id(call: CallContext) -> str | None:
 def option_digests(call: CallContext, names: Iterable[str]) -> dict[str, str]:
     """A digest of each of these options that the call has. It is the same in every process."""
     return {name: codec.digest(_plain(name, call.policy[name])) for name in names if name in call.policy}
+
+
+def tenant_digests(call: CallContext) -> dict[str, str]:
+    """Whose call it is, and what the tenant adds to each prompt."""
+    if (tenant := call.tenant) is None:
+        return {}
+    return {"tenant": codec.digest(tenant.id), "the tenant's system": codec.digest(tenant.system or None)}
+
+
+def provider_digests(call: CallContext) -> dict[str, dict[str, str]]:
+    """For each member of the chain, a digest of each of its own settings that the call does not override."""
+    digests = {}
+    for key, member in members_of(call.chain).items():
+        provider = member.target.provider
+        own = {name: value for name, value in provider.defaults.items() if name not in call.options}
+        own["extra_body"] = [provider.extra_body, provider.defaults.get("extra_body")]
+        digests[key] = {name: codec.digest(_plain(name, own[name])) for name in ASKING if name in own}
+    return digests
 
 
 def changed(before: dict[str, str], now: dict[str, str]) -> str:
@@ -70,4 +92,6 @@ def _plain(name: str, value: Any) -> Any:
             else tool.name
             for tool in value
         ]
+    if name == "extra_body":  # It too may hold a token.
+        return mask_body({name: value}, ())
     return value.schema if name == "output" else value

@@ -5,7 +5,7 @@ import functools
 import itertools
 import random
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
 import anyio
@@ -16,12 +16,13 @@ from llmclient.calls.dispatch import Dispatcher
 from llmclient.calls.options import GENERATE
 from llmclient.calls.prefix import BulkChat, SharedPrefix
 from llmclient.chain.call import CallContext
+from llmclient.chain.gate import BATCH_RESERVED
 from llmclient.chain.recovery import LONGEST_WAIT
 from llmclient.chain.run import Run
 from llmclient.core.messages import ChatMessage
 from llmclient.core.policies import is_count
 from llmclient.core.prompt import Prompt, read_prompt
-from llmclient.core.response import Response
+from llmclient.core.response import Attempt, Response
 from llmclient.errors import (
     AllProvidersFailedError,
     AuthenticationError,
@@ -31,6 +32,7 @@ from llmclient.errors import (
     LlmError,
     RateLimitError,
 )
+from llmclient.state.interface import log
 from llmclient.targets.target import Target
 
 if TYPE_CHECKING:
@@ -295,7 +297,15 @@ def read_item(id: object, prompt: Prompt) -> list[ChatMessage]:
     """The prompt's messages. Raises `InvalidRequestError` if it or its id is not valid."""
     if id is not None and (isinstance(id, bool) or not isinstance(id, str | int)):
         raise InvalidRequestError(f"a prompt's id is text or a whole number, not {type(id).__name__}")
-    return read_prompt(prompt)
+    try:
+        return read_prompt(prompt)
+    except InvalidRequestError:
+        pair: object = prompt
+        if isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], str | int):
+            raise InvalidRequestError(
+                "a pair is not a prompt: to give a prompt an id, use BulkPrompt(id, prompt)"
+            ) from None
+        raise
 
 
 def is_locked_out(error: Exception) -> bool:
@@ -314,35 +324,51 @@ _RESERVED_PAUSE = 0.2
 class PatientAnswers:
     """Answers one job's prompts live: through the chain as usual, and then in the queues that had no room."""
 
-    def __init__(self) -> None:
+    _has_warned = False
+
+    def __init__(self, waits_for_batches: Callable[[], bool] = lambda: True) -> None:
+        """`waits_for_batches` says whether a prompt may still wait for a budget that batches hold."""
         self.prefix = SharedPrefix()
+        self._waits_for_batches = waits_for_batches
 
     async def __call__(
         self, call: CallContext, messages: list[ChatMessage], targets: list[Target] | None = None
     ) -> Response[Any]:
         targets, shared = targets or call.chain.order(), self.prefix.of(messages)
+        earlier = len(call.attempts)  # A provider that was asked in a batch has yet to be asked live.
         while True:
+            waits_for_batches = self._waits_for_batches()  # First, since one may end during the attempt.
             try:
                 return await Run(BulkChat(call, messages, shared), targets).complete()
             except LlmError as error:
-                targets, wait = _still_to_ask(error, targets, queued=call.waits_for_room)
+                attempts = error.attempts[earlier:]
+                targets, wait = _still_to_ask(error, attempts, targets, queued=call.waits_for_room)
                 if not targets or runtime.current().now() + wait >= call.deadline:
                     raise
-                call.attempts = [attempt for attempt in call.attempts if attempt.outcome != "skipped"]
+                if isinstance(error, BudgetExceededError) and error.code == BATCH_RESERVED:
+                    if not waits_for_batches:
+                        raise
+                    if not self._has_warned:
+                        self._has_warned = True
+                        log.warning("a bulk job is waiting, since %s", error)
+                sent = [attempt for attempt in call.attempts[earlier:] if attempt.outcome != "skipped"]
+                call.attempts = call.attempts[:earlier] + sent
                 # It now keeps its place in a provider's queue for as long as it takes, so no row starves.
                 call.waits_for_room = not isinstance(error, BudgetExceededError)
             await runtime.sleep(wait)
 
 
-def _still_to_ask(error: LlmError, targets: list[Target], queued: bool) -> tuple[list[Target], float]:
+def _still_to_ask(
+    error: LlmError, attempts: Sequence[Attempt], targets: list[Target], queued: bool
+) -> tuple[list[Target], float]:
     """Those that were sent nothing only for want of room, and the seconds until one may take the call."""
-    asked = {(attempt.provider, attempt.model) for attempt in error.attempts if attempt.outcome != "skipped"}
+    asked = {(attempt.provider, attempt.model) for attempt in attempts if attempt.outcome != "skipped"}
     waits = {}
     if isinstance(error, BudgetExceededError):
-        if error.code == "reserved":  # Calls in flight give back what they do not use.
+        if error.code in ("reserved", BATCH_RESERVED):  # Both give back what they do not use.
             waits = {_key(target): _RESERVED_PAUSE * random.uniform(0.5, 1) for target in targets}
     else:
-        for attempt in error.attempts:
+        for attempt in attempts:
             if isinstance(reason := attempt.error, RateLimitError):
                 # The line does the waiting, unless it just refused to or the provider asked for the pause.
                 wait = (reason.retry_after or 0) if queued or reason.code in ("held", "spent") else 0

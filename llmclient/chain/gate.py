@@ -12,12 +12,14 @@ from llmclient.state.interface import (
     NANOS,
     AttemptResult,
     AttemptScope,
+    Charge,
     Denial,
     Permit,
     Quote,
     State,
     TenantBudget,
 )
+from llmclient.state.limits import check_budget
 from llmclient.state.waiting import Waiter
 
 _LIMIT_NAMES = {
@@ -32,6 +34,7 @@ _BUDGET_PROBLEMS = {
     "reserved": "is reserved by its calls in flight",
     "unchecked": "cannot be checked while its store is away",
 }
+BATCH_RESERVED = "batch_reserved"
 _NO_CONNECTION = Denial("concurrency", None)
 
 
@@ -93,7 +96,10 @@ class Gate:
             return _NO_CONNECTION
         request.in_flight.add(held := object())  # Or many calls would pass while Redis answers.
         try:
-            return await self.state.take(request.scope, request.tokens, request.quote, request.last_resort)
+            verdict = await self.state.take(request.scope, request.tokens, request.quote, request.last_resort)
+            if isinstance(verdict, Permit):
+                return verdict
+            return await with_batches(verdict, self.state, request.scope.tenant_budget, request.quote)
         finally:
             request.in_flight.discard(held)
 
@@ -134,6 +140,19 @@ class Gate:
         raise errors.RateLimitError(message, code="queue_timeout", retryable=False)
 
 
+async def with_batches(
+    denial: Denial, state: State, budget: TenantBudget | None, quote: Quote | None
+) -> Denial:
+    """Add to a denial whether vendors' batches are its cause. They take hours, where calls take seconds."""
+    if denial.reason != "reserved" or budget is None or quote is None:
+        return denial
+    if (account := await state.account(budget)) is None:
+        return denial
+    verdict = check_budget(budget, quote, account.spent, account.held, 0)
+    is_blocked = isinstance(verdict, Denial) and verdict.reason == "reserved"
+    return Denial("reserved", None, batches=account.held) if is_blocked else denial
+
+
 def _is_tenants_own(denial: Denial) -> bool:
     """Whether other tenants might get a permit where this one did not."""
     return denial.reason in ("spent", "reserved") or (denial.meter is not None and denial.meter.own)
@@ -144,7 +163,8 @@ def _should_wait(request: PermitRequest, denial: Denial, timeout: float) -> bool
         return True
     if denial.reason == "reserved":
         # Without `max_tokens` the reservations are our own guesses, and no reason to refuse a call.
-        return request.quote is not None and request.quote.least < request.quote.most
+        is_elastic = request.quote is not None and request.quote.least < request.quote.most
+        return is_elastic and denial.batches is None
     if denial.reason in ("held", "resting", "budget", "unchecked"):
         return False
     wait = denial.wait or 0
@@ -179,12 +199,20 @@ def budget_error(
     budget: TenantBudget | None, quote: Quote | None, denial: Denial
 ) -> errors.BudgetExceededError:
     tenant = budget.tenant if budget else None
-    message = f"the budget of tenant {tenant} {_BUDGET_PROBLEMS[denial.reason]}"
+    problem, code = _BUDGET_PROBLEMS[denial.reason], str(denial.reason)
+    if denial.batches is not None:
+        problem = f"has {_amount(denial.batches)} reserved by batches whose results are not yet collected"
+        code = BATCH_RESERVED
+    message = f"the budget of tenant {tenant} {problem}"
     wait = denial.wait if denial.reason == "budget" else None
     if denial.reason != "unchecked" and quote is not None and budget is not None:
-        tokens, nanos = quote.at(quote.least)
-        dollars = f" or ${nanos / NANOS:.4f}" if nanos else ""
-        message += f": the call must reserve {tokens} tokens{dollars}"
+        tokens, nanos = least = quote.at(quote.least)
+        message += f": the call must reserve {_amount(least)}"
         if (budget.tokens is not None and tokens > budget.tokens) or nanos > (budget.nanos or 0):
             message, wait = f"{message}, which is more than the whole budget", None
-    return errors.BudgetExceededError(message, tenant=tenant, code=denial.reason, retry_after=wait)
+    return errors.BudgetExceededError(message, tenant=tenant, code=code, retry_after=wait)
+
+
+def _amount(charge: Charge) -> str:
+    dollars = f" or ${charge.nanos / NANOS:.4f}" if charge.nanos else ""
+    return f"{charge.tokens} tokens{dollars}"

@@ -14,6 +14,7 @@ from llmclient.state.waiting import WaitQueues
 log = logging.getLogger("llmclient")
 
 NANOS = 10**9  # Money is counted in whole billionths of a dollar.
+HOLD_SECONDS = 48 * 3600  # No vendor runs a batch for longer.
 
 
 def check_seconds(owner: str, **options: float) -> None:
@@ -60,12 +61,13 @@ class Charge(NamedTuple):
         return Charge(self.tokens - other.tokens, self.nanos - other.nanos)
 
 
-class Account(msgspec.Struct):
+class Account(msgspec.Struct, omit_defaults=True):
     """One tenant's spending in one day or month."""
 
     ends: float  # In Unix seconds.
     spent: Charge = Charge()
     reserved: Charge = Charge()
+    held: Charge = Charge()  # The part of `reserved` that is in holds. Only `State.account` works it out.
 
     def reserve(self, amount: Charge) -> None:
         self.reserved = self.reserved.plus(amount)
@@ -132,6 +134,7 @@ class Denial(msgspec.Struct, frozen=True):
     reason: Reason
     wait: float | None
     meter: Meter | None = None
+    batches: Charge | None = None  # For `reserved`: what vendors' batches hold, if that alone is too much.
 
 
 UNCHECKED = Denial("unchecked", None)
@@ -181,7 +184,8 @@ class State(Protocol):
     async def hold(self, budget: TenantBudget, name: str, amount: Charge) -> float | Denial:
         """Reserve for work that outlives this process, such as a vendor's batch. Return the period's end.
 
-        It lasts until it is released or the period ends. A name that is already known changes nothing.
+        It lasts until it is released or the period ends. After `HOLD_SECONDS` it counts as spent, since the
+        vendor may have billed it, and a release corrects that. A name that is already known changes nothing.
         """
 
     async def release(self, budget: TenantBudget, name: str, ends: float, charge: Charge) -> bool:

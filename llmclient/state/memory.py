@@ -18,6 +18,7 @@ import msgspec
 from llmclient.state import breaker
 from llmclient.state.breaker import Circuit, Transition
 from llmclient.state.interface import (
+    HOLD_SECONDS,
     Account,
     AttemptResult,
     AttemptScope,
@@ -149,6 +150,12 @@ class _Receipt(msgspec.Struct):
     reserved: Charge = Charge()
 
 
+class _Hold(msgspec.Struct):
+    account: Account
+    amount: Charge
+    lapses: float
+
+
 class MemoryState:
     """Health, limits and budgets in this process. Give one to several clients to share it.
 
@@ -168,7 +175,9 @@ class MemoryState:
         self._circuits = CircuitTable()
         self._meters = MeterTable()
         self._accounts: dict[tuple[str, str], Account] = {}
-        self._holds: dict[tuple[float, str, str], Charge | None] = {}  # None once it has been released.
+        self._holds: dict[tuple[float, str, str], _Hold] = {}  # Those still reserved, the oldest first.
+        # What each of the others counts as spent until it is released, and then None.
+        self._past_holds: dict[tuple[float, str, str], Charge | None] = {}
         self._sweep_at = -math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -222,24 +231,30 @@ class MemoryState:
 
     async def account(self, budget: TenantBudget) -> Account:
         with self._lock:
-            return msgspec.structs.replace(self._account(budget, self._calendar()))
+            account, held = self._account(budget, self._calendar()), Charge()
+            for hold in self._holds.values():
+                if hold.account is account:
+                    held = held.plus(hold.amount)
+            return msgspec.structs.replace(account, held=held)
 
     async def hold(self, budget: TenantBudget, name: str, amount: Charge) -> float | Denial:
         with self._lock:
             account = self._account(budget, unix_time := self._calendar())
-            if (key := (account.ends, budget.tenant, name)) not in self._holds:
+            key = (account.ends, budget.tenant, name)
+            if key not in self._holds and key not in self._past_holds:
                 if denial := check_hold(budget, amount, account, unix_time):
                     return denial
                 account.reserve(amount)
-                self._holds[key] = amount
+                self._holds[key] = _Hold(account, amount, unix_time + HOLD_SECONDS)
             return account.ends
 
     async def release(self, budget: TenantBudget, name: str, ends: float, charge: Charge) -> bool:
         with self._lock:
             account, key = self._account(budget, self._calendar()), (ends, budget.tenant, name)
-            if account.ends == ends and (held := self._holds.get(key, Charge())) is not None:
-                account.settle(held, charge)
-                self._holds[key] = None
+            if account.ends == ends and (charged := self._past_holds.get(key, Charge())) is not None:
+                hold = self._holds.pop(key, None)
+                account.settle(hold.amount if hold else Charge(), charge.minus(charged))
+                self._past_holds[key] = None
         return True
 
     async def flush(self) -> None:
@@ -249,6 +264,10 @@ class MemoryState:
         """There is nothing to close."""
 
     def _account(self, tenant_budget: TenantBudget, unix_time: float) -> Account:
+        while self._holds and self._holds[oldest := next(iter(self._holds))].lapses <= unix_time:
+            hold = self._holds.pop(oldest)
+            hold.account.settle(hold.amount, hold.amount)
+            self._past_holds[oldest] = hold.amount
         key = (tenant_budget.tenant, tenant_budget.per)
         if key not in self._accounts or self._accounts[key].ends <= unix_time:
             self._accounts[key] = Account(period_end(tenant_budget.per, unix_time))
@@ -260,4 +279,5 @@ class MemoryState:
         self._meters.sweep(now)
         unix_time = self._calendar()
         self._accounts = {key: each for key, each in self._accounts.items() if each.ends > unix_time}
-        self._holds = {key: held for key, held in self._holds.items() if key[0] > unix_time}
+        self._holds = {key: hold for key, hold in self._holds.items() if key[0] > unix_time}
+        self._past_holds = {key: charged for key, charged in self._past_holds.items() if key[0] > unix_time}

@@ -1,12 +1,23 @@
 """A budget holds over a batch, whatever becomes of the process that sent it."""
 
+import pickle
 import time
 from decimal import Decimal
 
 import anyio
 import pytest
 
-from llmclient import Budget, BudgetExceededError, LlmClient, MemoryState, Price, SqliteState, Tenant
+from llmclient import (
+    Batch,
+    Budget,
+    BudgetExceededError,
+    InvalidRequestError,
+    LlmClient,
+    MemoryState,
+    Price,
+    SqliteState,
+    Tenant,
+)
 from tests.batches.running import leave_when, polled, run, texts
 from tests.support.batches import adapter
 
@@ -76,3 +87,38 @@ async def test_a_submitted_job_is_charged_once_however_often_it_is_read(server, 
             with anyio.fail_after(10):
                 assert len([result async for result in client.open_batch(job.id, tenant=ACME).results()]) == 2
             assert await used(client) == (36, 0)
+
+
+@pytest.mark.parametrize("options", [OPTIONS, {"tenant": ACME}], ids=["max_tokens", "open-ended"])
+async def test_the_deadline_ends_the_wait_for_a_budget_that_another_batch_holds(
+    server, state, caplog, options
+):
+    client = make(server, state)
+    await client.submit_batch(list("abc"), **OPTIONS)
+    [result] = await run(client, ["d"], Batch(poll=0.002, deadline=0.2), **OPTIONS)
+    assert result.error.code == "batch_reserved"
+    assert caplog.text.count("has 423 tokens or $0.0016 reserved by batches") == 1
+    with anyio.fail_after(5), pytest.raises(BudgetExceededError, match="reserved by batches"):
+        await make(server, state).generate("d", **options)
+
+
+async def test_after_the_deadline_prompts_wait_for_calls_in_flight(server, vendor, state):
+    vendor.is_paused = True
+    results = await run(make(server, state), ["a"] * 6, Batch(poll=0.002, deadline=0.1), **OPTIONS)
+    assert (texts(results), len(vendor.live)) == (["A"] * 6, 6)
+
+
+async def test_a_batch_that_does_not_fit_without_max_tokens_says_to_set_it(server, state):
+    [result] = await run(make(server, state), ["a"], tenant=ACME)
+    assert "Set max_tokens" in str(result.error)
+
+
+@pytest.mark.parametrize("budget", [None, Budget(usd=1, per="day"), Budget(tokens=500, per="month")])
+async def test_a_submitted_job_is_not_read_without_its_budget(server, state, budget):
+    async with make(server, state) as client:
+        job = await client.submit_batch(["a"], **OPTIONS)
+        with pytest.raises(InvalidRequestError, match="budget of dollars a month"):
+            await anext(client.open_batch(job.id, tenant=Tenant("acme", budget=budget)).results())
+        assert (texts([result async for result in job.results()]), await used(client)) == (["A"], (18, 0))
+        with pytest.raises(TypeError, match=r"store job\.id"):
+            pickle.dumps(job)

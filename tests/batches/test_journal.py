@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import time
 
 import pytest
 from pydantic import BaseModel
@@ -158,3 +159,81 @@ def test_a_live_job_reads_lazily_and_resumes_in_the_blocking_client(server, vend
         assert len(list(unread)) >= 5
         results = sorted(client.generate_many(iter("abcdefgh"), journal=journal), key=lambda one: one.index)
     assert (texts(results), results[0].resumed, asked(vendor).count("a")) == (list("ABCDEFGH"), True, 1)
+
+
+def for_tenant(server, tenant, **more):
+    hook = Hook(before=lambda call: call.replace(tenant=tenant), **more)
+    return LlmClient(adapter("openai", server), hooks=[hook])
+
+
+@pytest.mark.parametrize("stage", ["live", "collected", "at the vendor", "refused by after"])
+@pytest.mark.parametrize("other", [Tenant("bolt"), Tenant("acme", system="New"), None])
+async def test_a_tenant_from_a_hook_gets_no_other_tenants_answer(
+    client, server, vendor, journal, stage, other
+):
+    first = for_tenant(server, Tenant("acme"), **({"after": refuse} if "after" in stage else {}))
+    if stage == "at the vendor":
+        vendor.is_paused = True
+        await leave_when(polled(server), first, ["a"], journal=journal)
+        vendor.is_paused = False
+    else:
+        await run(first, ["a"], stage != "live" and QUICK, journal=journal)
+    later = for_tenant(server, other) if other else client
+    with pytest.raises(InvalidRequestError, match=r"tenant.* has changed"):
+        async with later, later.generate_many(["a"], batch=QUICK, journal=journal) as results:
+            await anext(results)
+    assert texts(await run(for_tenant(server, Tenant("acme")), ["a"], journal=journal)) == ["A"]
+    assert asked(vendor) == ["a"]
+
+
+async def test_a_stored_answer_is_what_after_let_through_and_is_not_billed_again(server, journal):
+    costs = []
+    more = {
+        "after": lambda call, response: response.map_text(lambda text: f"{text}!"),
+        "ended": lambda call, response: costs.append(len(response.attempts)),
+    }
+    for _ in range(2):
+        assert texts(await run(for_tenant(server, Tenant("a"), **more), ["a"], journal=journal)) == ["A!"]
+    assert costs == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "own, system, named",
+    [
+        ({"defaults": {"temperature": 1}}, "Old", "temperature of the provider"),
+        ({"extra_body": {"top_k": 3}}, "Old", "extra_body of the provider"),
+        ({}, "New", "the tenant's system"),
+    ],
+)
+async def test_a_changed_provider_or_tenant_is_refused(client, server, vendor, journal, own, system, named):
+    await run(client, ["a"], journal=journal, tenant=Tenant("acme", system="Old"))
+    later = LlmClient(adapter("openai", server, **own))
+    with pytest.raises(InvalidRequestError, match=named):
+        await run(later, ["a", "b"], journal=journal, tenant=Tenant("acme", system=system))
+    assert asked(vendor) == ["a"]
+
+
+@pytest.mark.parametrize("batch", [QUICK, Batch(poll=0.002, deadline=0.001)], ids=["in time", "late"])
+async def test_a_job_that_a_key_cannot_see_is_not_paid_for_again(client, server, vendor, journal, batch):
+    vendor.is_paused = True
+    await leave_when(polled(server), client, ["a"], journal=journal)
+    jobs, vendor.jobs, vendor.is_paused = vendor.jobs, {}, False
+    with pytest.raises(ConfigurationError, match=f"cannot find the batch {next(iter(jobs))}"):
+        await run(LlmClient(adapter("openai", server)), ["a"], batch, journal=journal)
+    vendor.jobs |= jobs
+    assert (texts(await run(client, ["a"], journal=journal)), asked(vendor)) == (["A"], ["a"])
+
+
+async def test_a_job_that_the_vendor_no_longer_keeps_is_sent_again(server, vendor, journal, monkeypatch):
+    vendor.is_paused, now = True, time.time
+    await leave_when(polled(server), LlmClient(adapter("openai", server)), ["a"], journal=journal)
+    vendor.jobs, vendor.is_paused = {}, False
+    monkeypatch.setattr(time, "time", lambda: now() + 30 * 86_400)
+    assert texts(await run(LlmClient(adapter("openai", server)), ["a"], journal=journal)) == ["A"]
+
+
+async def test_likely_slips_are_named(client):
+    with pytest.raises(InvalidRequestError, match=r"batch=Batch\(\)"):
+        client.generate_many(["a"], batch=Batch)
+    for result in await run(client, [("id", "a"), (7, "a")]):
+        assert "BulkPrompt(id, prompt)" in str(result.error)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmclient.state.interface import Charge, Denial, Quote
+from llmclient.state.interface import Account, Charge, Denial, Quote
 from tests.state.world import HEALTHY, attempt, budgeted, charged, fixed, granted, take
 
 DAY = 86_400
@@ -94,3 +94,19 @@ async def test_a_hold_counts_in_the_period_in_which_it_was_taken(world):
     await state.release(budget, "job", ends, Charge(20))
     account = await state.account(budget)
     assert (account.spent, account.reserved) == (Charge(), Charge())
+
+
+async def test_an_abandoned_hold_counts_as_spent_after_two_days_until_it_is_released(world):
+    state, budget = world.worker(), budgeted(tokens=100, per="month").tenant_budget
+    await world.advance(2 * DAY)  # Into a new month.
+    ends = await state.hold(budget, "job", Charge(70))
+    await state.hold(budgeted(tokens=100, per="month", tenant="shop2").tenant_budget, "job", Charge(9))
+    await world.advance(2 * DAY - 10)
+    assert await state.account(budget) == Account(ends, Charge(), Charge(70), Charge(70))
+    await world.advance(20)
+    state = world.worker()
+    assert await state.hold(budget, "job", Charge(70)) == ends
+    assert await state.account(budget) == Account(ends, Charge(70))
+    for _ in range(2):
+        await state.release(budget, "job", ends, Charge(20))
+        assert await state.account(budget) == Account(ends, Charge(20))

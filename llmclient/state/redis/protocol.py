@@ -145,6 +145,7 @@ class Hold(msgspec.Struct, omit_defaults=True):
     name: str
     charge: Charge | None = None
     ends: int | None = None
+    lasts: int | None = None  # In milliseconds.
 
 
 class Acquire(msgspec.Struct, omit_defaults=True):

@@ -10,6 +10,7 @@ from llmclient import runtime
 from llmclient.core.pickling import as_arguments
 from llmclient.errors import ConfigurationError
 from llmclient.state.interface import (
+    HOLD_SECONDS,
     UNCHECKED,
     Account,
     AttemptResult,
@@ -95,10 +96,11 @@ class RedisState:
             return None
         assert decision.ends is not None
         totals = [int(total) for total in decision.totals]
-        return Account(decision.ends / 1000, Charge(*totals[:2]), Charge(*totals[2:]))
+        return Account(decision.ends / 1000, Charge(*totals[:2]), Charge(*totals[2:4]), Charge(*totals[4:]))
 
     async def hold(self, budget: TenantBudget, name: str, amount: Charge) -> float | Denial:
-        decision = await self._ask_account(budget, Hold(name), Quote.exactly(bounded_charge(amount)))
+        hold = Hold(name, lasts=HOLD_SECONDS * 1000)
+        decision = await self._ask_account(budget, hold, Quote.exactly(bounded_charge(amount)))
         if decision is None:
             return UNCHECKED
         if decision.reason is not None:

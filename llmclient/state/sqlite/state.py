@@ -141,7 +141,7 @@ class SqliteState:
 
     async def account(self, budget: TenantBudget) -> Account | None:
         return await self._when_free(
-            lambda: self._write(lambda tables, now: tables.account(account_key(budget, now)))
+            lambda: self._write(lambda tables, now: tables.account_with_holds(account_key(budget, now)))
         )
 
     async def hold(self, budget: TenantBudget, name: str, amount: Charge) -> float | Denial:

@@ -13,6 +13,7 @@ from llmclient.database import Layout
 from llmclient.state import breaker
 from llmclient.state.breaker import Circuit, Transition
 from llmclient.state.interface import (
+    HOLD_SECONDS,
     Account,
     AttemptResult,
     AttemptScope,
@@ -52,8 +53,8 @@ LAYOUT = Layout(
 )
 _TURN_LASTS = 3.0  # Seconds for which a worker that has stopped asking keeps its place.
 _ACCOUNT_KEPT = 86_400  # Seconds after its period, in case the clock is set back.
-# A hold is a lease of no worker's, which expires with its period. A released one stays, holding nothing.
-_HELD, _RELEASED = "held", "released"
+# A hold is a lease of no worker's. Once it has lapsed or been released, it leaves a mark for its period.
+_HELD, _LAPSED, _RELEASED = "held", "lapsed", "released"
 
 AccountKey = tuple[float, str, str]  # The end of the period, its kind, and the tenant.
 
@@ -68,6 +69,7 @@ class Lease(msgspec.Struct, omit_defaults=True):
     probes: tuple[str, ...] = ()
     account: AccountKey | None = None
     reserved: Charge = Charge()
+    charged: Charge = Charge()  # For a hold that has lapsed: what counts as spent until it is released.
 
     @property
     def is_stored(self) -> bool:
@@ -191,16 +193,24 @@ class Tables:
                 return denial
             account.reserve(amount)
             self._save_account(key, account)
-            self._save_hold(Lease(_HELD, _hold_id(key, name), now, account=key, reserved=amount), key)
+            lease = Lease(_HELD, _hold_id(key, name), now, account=key, reserved=amount)
+            self._save_hold(lease, min(account.ends, now + HOLD_SECONDS))
         return account.ends
 
     def release(self, budget: TenantBudget, name: str, ends: float, charge: Charge, now: float) -> None:
         key = account_key(budget, now)
         lease = self._find_hold(key, name) or Lease(_HELD, _hold_id(key, name), now, account=key)
-        if key[0] == ends and lease.worker == _HELD:
+        if key[0] == ends and lease.worker != _RELEASED:
             self._release(lease)
-            self._charge(lease, charge)
-            self._save_hold(Lease(_RELEASED, lease.attempt, now), key)
+            self._charge(lease, charge.minus(lease.charged))
+            self._save_hold(Lease(_RELEASED, lease.attempt, now), ends)
+
+    def account_with_holds(self, key: AccountKey) -> Account:
+        account, start = self.account(key), _hold_id(key, "").removesuffix('"]')
+        query = "SELECT record FROM leases WHERE worker = ? AND attempt BETWEEN ? AND ?"
+        for (record,) in self._run(query, (_HELD, start, start + "\U0010ffff")).fetchall():
+            account.held = account.held.plus(_decode_lease(record).reserved)
+        return account
 
     def pause(self, scope: AttemptScope, seconds: float, now: float) -> None:
         circuits = self.circuits(scope, now)
@@ -221,6 +231,9 @@ class Tables:
             lease = _decode_lease(record)
             self._release(lease)
             self._charge(lease, lease.reserved)  # The provider may have billed all of it.
+            if lease.worker == _HELD and lease.account is not None and lease.account[0] > now:
+                lapsed = Lease(_LAPSED, lease.attempt, now, account=lease.account, charged=lease.reserved)
+                self._save_hold(lapsed, lease.account[0])
             for key in lease.probes:
                 circuits = self._circuits(key, key, now)
                 for circuit in circuits.values():
@@ -237,13 +250,13 @@ class Tables:
         self._run("DELETE FROM turns WHERE expires <= ?", (now,))
 
     def _find_hold(self, key: AccountKey, name: str) -> Lease | None:
-        query = "SELECT record FROM leases WHERE worker IN (?, ?) AND attempt = ?"
-        row = self._run(query, (_HELD, _RELEASED, _hold_id(key, name))).fetchone()
+        query = "SELECT record FROM leases WHERE worker IN (?, ?, ?) AND attempt = ?"
+        row = self._run(query, (_HELD, _LAPSED, _RELEASED, _hold_id(key, name))).fetchone()
         return None if row is None else _decode_lease(row[0])
 
-    def _save_hold(self, lease: Lease, key: AccountKey) -> None:
+    def _save_hold(self, lease: Lease, expires: float) -> None:
         self._run(
-            "INSERT INTO leases VALUES (?, ?, ?, ?)", (lease.worker, lease.attempt, key[0], _encode(lease))
+            "INSERT INTO leases VALUES (?, ?, ?, ?)", (lease.worker, lease.attempt, expires, _encode(lease))
         )
 
     def _circuits(self, one: str, other: str, now: float) -> CircuitTable:

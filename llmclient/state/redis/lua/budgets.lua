@@ -165,6 +165,18 @@ local function unreserve(account, lease)
   end
 end
 
+-- The tokens and the nano-dollars that the account's holds have reserved.
+local function held_in(account)
+  local all_tokens, all_nanos = '0', '0'
+  for _, lease in ipairs(call('ZRANGE', account.leases, 0, -1)) do
+    if string.sub(lease, 1, 5) == 'hold:' then
+      local tokens, nanos = reservation(account, lease)
+      all_tokens, all_nanos = plus(all_tokens, tokens or 0), plus(all_nanos, nanos or 0)
+    end
+  end
+  return all_tokens, all_nanos
+end
+
 local function spending_report()
   local report = {}
   for key, account in pairs(accounts) do

@@ -64,11 +64,12 @@ local function read(lease)
   local account = account_of(lease.tenant_budget)
   return {
     ends = account.ends,
-    totals = { account.spent_tokens, account.spent_nanos, account.reserved_tokens, account.reserved_nanos },
+    totals = { account.spent_tokens, account.spent_nanos, account.reserved_tokens, account.reserved_nanos,
+      held_in(account) },
   }
 end
 
--- A hold is a reservation whose lease lasts as long as the period. A released one leaves a mark, so that a
+-- A hold is a reservation whose lease lasts as long as a batch can. A released one leaves a mark, so that a
 -- second release, from any worker, changes nothing.
 local function hold(acquire)
   local tenant_budget, wanted, quote = acquire.lease.tenant_budget, acquire.hold, acquire.quote
@@ -80,7 +81,7 @@ local function hold(acquire)
       return denial
     end
     reserve(account, name, quote.tokens, quote.nanos)
-    call('ZADD', account.leases, digits(account.ends), name)
+    call('ZADD', account.leases, digits(math.min(account.ends, now + wanted.lasts)), name)
   elseif wanted.ends == account.ends and known ~= 'released' then
     unreserve(account, name)
     add(account, 'spent', wanted.charge[1], wanted.charge[2])
