@@ -62,7 +62,7 @@ class Input:
         elif kind == "jsonl":
             yield from self._lines()
         else:
-            with self._text(encoding or "utf-8-sig") as text:
+            with self._text(encoding or self._marked_encoding()) as text:
                 yield from read_delimited(text, self.name, template, "\t" if kind == "tsv" else ",")
 
     def _version(self) -> tuple[int, int, int]:
@@ -84,6 +84,13 @@ class Input:
             if not self._file.closed:
                 text.detach()
 
+    def _marked_encoding(self) -> str:
+        """Excel's "Unicode Text" and PowerShell's files are UTF-16, and begin with a mark that says so."""
+        self._file.seek(0)
+        start = self._file.read(4)
+        is_utf16 = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) and start != codecs.BOM_UTF32_LE
+        return "utf-16" if is_utf16 else "utf-8-sig"
+
     def _kind(self, template: Template | None) -> str:
         """The content has a say, since JSON Lines may be in a file of any name."""
         self._file.seek(0)
@@ -93,13 +100,15 @@ class Input:
             raise InvalidRequestError(
                 f"{self.name} is an old Excel file, or has a password: save it as plain .xlsx or as CSV"
             )
-        with self._text() as text:
+        with self._text(encoding := self._marked_encoding()) as text:
             lines = filter(None, map(_stripped, iter(lambda: text.readline(_PEEK), "")))
             first, second = next(lines, ""), next(lines, "")
         parsed = _parse_line(1, first)
         if self._suffix in _SUFFIXES and not isinstance(parsed.value, dict | list):
             return _SUFFIXES[self._suffix]
-        if not first.startswith("["):
+        if self._suffix == ".txt" and parsed.problem and "\t" in first and first[0] not in "{[":
+            return "tsv"  # Excel gives this name to its tab-delimited text.
+        if not first.startswith("[") or encoding == "utf-16":
             return "jsonl"
         # The first line is either a list of messages or the start of an array of rows.
         if parsed.value is not None:

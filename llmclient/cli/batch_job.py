@@ -170,7 +170,10 @@ class Job:
         if question.schema is not None:
             record["output"] = None if response is None else response.output
         self._output.add(record | {"error": terminal.error_record(error), "fingerprint": fingerprint})
-        self._spend.add(getattr(response or error, "attempts", ()))
+        if (cost := record.get("cost")) is None:
+            self._spend.add(getattr(response or error, "attempts", ()))
+        else:  # Working a price out again would take longer than writing the row.
+            self._spend.dollars += Decimal(str(cost))
         if response is None:
             self._count_failure(line, error)
         else:

@@ -96,7 +96,7 @@ def test_any_table_reads_back_as_it_was_written(run):
         ("a.csv", "review,Review\na,b\n", "two columns named 'Review'"),
         ("a.csv", 'id,review\n1,a\n2,"b\n3,c\n', "row 3 of a.csv cannot be read"),
         ("a.csv", "review\na\ncafé\n".encode("cp1252"), "line 3 of a.csv is not UTF-8"),
-        ("a.tsv", "review\na\n".encode("utf-16"), "--encoding"),
+        ("a.tsv", "review\né\n".encode("utf-16-le"), "--encoding"),
         ("a.json", '[{"review": "a"},\n{"review": "b"', "at item 2"),
         ("a.json", '[\n{"review": "a"}]\n[{"review": "b"}]', "trailing"),
         ("a.json", '```json\n[\n{"review": "a"}\n]\n```', "nothing round it"),
@@ -130,6 +130,13 @@ def test_a_file_that_cannot_be_trusted_is_refused(run, server, name, data, messa
 def test_a_doubtful_row_fails_alone(run, name, data, message):
     result = run(name, data, *RATE)
     assert [content for _, content in result.pairs] == [None, "re: Rate: a"] and message in result.err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("name", ["a.txt", "a.tsv"])
+def test_the_text_files_that_excel_saves(run, name, encoding):
+    data = "id\tprompt\r\n007\tcafé, please\r\n".encode(encoding)
+    assert run(name, data).pairs == [("007", "re: café, please")]
 
 
 def test_options_say_how_to_read(run, cli):
