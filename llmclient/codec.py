@@ -100,6 +100,8 @@ def as_received(value: Any) -> str:
 
 def to_plain(value: Any) -> Any:
     """Any value as JSON values. Bytes are base64, amounts are text, and an unknown object is its `str`."""
+    if value is None or type(value) in (str, int, bool):
+        return value
     from pydantic_core import to_jsonable_python
 
     if isinstance(value, msgspec.Struct | Exception) and hasattr(value, "to_dict"):

@@ -222,6 +222,7 @@ class BudgetExceededError(LlmError):
         retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
-        self.code = code  # "budget", "reserved" by calls in flight, or "unchecked" while the store is away.
+        # "budget", "reserved" by calls in flight, "batch_reserved", or "unchecked" while the store is away.
+        self.code = code
         self.tenant = tenant
         self.retry_after = retry_after
