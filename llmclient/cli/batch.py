@@ -42,6 +42,7 @@ def batch(
     ] = None,
     provider: options.Providers = None,
     config: options.Config = None,
+    model: options.Model = None,
     template: Annotated[
         str | None, typer.Option(metavar="TEXT", help='Makes a prompt of each row, as in "Rate: {review}".')
     ] = None,
@@ -85,7 +86,7 @@ def batch(
         raise typer.BadParameter("--poll and --deadline are for --vendor-batch")
     terms = vendor_batch and Batch(poll=POLL if poll is None else poll, deadline=deadline)
     path = None if output == "-" else output
-    client = options.make_client(provider, config)
+    client = options.make_client(provider, config, model)
     question = Question(
         system,
         None if template is None else Template(template),
