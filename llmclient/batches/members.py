@@ -1,6 +1,7 @@
 """The providers of a chain as a bulk job knows them: a lasting name, and a batch API if they have one."""
 
 import copy
+import sys
 from collections import Counter
 from weakref import WeakKeyDictionary
 
@@ -37,6 +38,8 @@ class Member:
         self.api = _api_of(target.provider)
         self.in_batch = copy.copy(target)  # The same provider at the price of a batch.
         self.in_batch.share = None
+        # A live call that may be long streams on the wire, but a batch API refuses a stream.
+        self.in_batch.quirks = {**target.quirks, "stream_above": sys.maxsize}
         if self.api is not None:
             self.in_batch.price_source = replace(target.price_source, batch_share=self.api.share)
 

@@ -403,3 +403,14 @@ def test_wrong_arguments_are_named(server, options):
 def test_wrong_terms_are_named(terms):
     with pytest.raises(InvalidRequestError, match=next(iter(terms))):
         Batch(**terms)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_tokens": 60_000}, {"reasoning": "high"}, {"hedge_after": 1}], ids=str
+)
+async def test_a_batch_never_asks_for_a_stream(kind, server, vendor, options):
+    """A live call streams on the wire when it may be long or is hedged. A batch API refuses that."""
+    client = LlmClient(adapter(kind, server, "claude-sonnet-5-6" if kind == "anthropic" else "test-model"))
+    assert texts(await run(client, ["a"], **options)) == ["A"]
+    [job] = vendor.jobs.values()
+    assert not job.items[0].body.get("stream") and vendor.live == []

@@ -53,6 +53,8 @@ def run_page(serve, tmp_path, tmp_path_factory, trusted, monkeypatch):
     return run
 
 
+# The server's thread fails on a request that it cannot answer, which an example's fallback would hide.
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, run_page):
     result = run_page(page)
