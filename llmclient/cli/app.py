@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import stat
 import sys
 from typing import Annotated, Any
 
@@ -74,6 +75,14 @@ def _with_command(group: Any, arguments: list[str]) -> list[str]:
     raise _UsageError(f"{problem} To send it as a prompt, use `llmclient ask`")
 
 
+def _has_piped_input() -> bool:
+    """A terminal, `/dev/null` and an empty file are no input."""
+    if sys.stdin is None:
+        return False
+    found = os.fstat(sys.stdin.fileno())
+    return stat.S_ISFIFO(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size > 0)
+
+
 class _RedisWarnings(logging.Handler):
     """Prints the log's warnings about Redis. The commands report other trouble from a call's attempts."""
 
@@ -92,6 +101,8 @@ def run(arguments: list[str]) -> int:
     try:
         # typer itself ends quietly on Ctrl-C and on a closed pipe.
         group = typer.main.get_command(app)
+        if not arguments and _has_piped_input():
+            arguments = ["ask"]
         status = group.main(_with_command(group, arguments or ["--help"]), "llmclient", standalone_mode=False)
         if not arguments and not is_configured(os.environ.get("LLMCLIENT_CONFIG")):
             terminal.notice(f"llmclient: {first_steps()}", "yellow")

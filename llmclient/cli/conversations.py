@@ -75,7 +75,10 @@ class StoredConversation(Conversation):
             except FileNotFoundError:
                 super().clear()
             except InvalidRequestError as error:
-                raise InvalidRequestError(f"{self.path} was left as it is: {error}") from None
+                raise InvalidRequestError(
+                    f"{self.path} was left as it is: {error} "
+                    "(to start afresh, use `llmclient conversations --delete NAME`)"
+                ) from None
             yield
 
     def add(self, turn: ChatMessage, answer: ChatMessage, system: str | None) -> None:

@@ -35,9 +35,14 @@ _RULE = re.compile(r" {0,3}([-*_])(?: *\1){2,} *")
 _PREFIX = re.compile(r"( *(?:> ?)* *)((?:[-*+]|\d{1,9}[.)]) +)?")
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
 _DIVIDER = re.compile(r":?-+:?")
+_IN_PATH = re.compile(r"(?:\b[A-Za-z]:|\\\S*)\Z")
 _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
 
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable("strikethrough").disable(["entity", "image"])
+_PARSER = (
+    MarkdownIt("commonmark", {"html": False})
+    .enable("strikethrough")
+    .disable(["entity", "image", "text_join"])
+)
 
 
 class MarkdownWriter:
@@ -246,6 +251,8 @@ def _inline(source: str) -> Text:
                 text.stylize(_STYLES[token.type.removesuffix("_close")], start)
             if address:
                 text.append(f" ({escape_controls(address)})", "dim")
+        elif token.type == "text_special" and _IN_PATH.search(text.plain[-260:]):
+            text.append(token.markup)  # In a Windows path, a backslash escapes nothing.
         else:
             # The parser decodes `%1b` in a link, so its output is escaped as its input was.
             text.append(escape_controls(token.content), "cyan" if token.type == "code_inline" else None)

@@ -17,6 +17,8 @@ def read_schema(path: str) -> dict[str, Any]:
     Raises `InvalidRequestError` if the file is not a valid schema, `ConfigurationError` if it is over 1 MB
     or is not UTF-8 text, and `OSError` if it cannot be opened.
     """
+    if path.lstrip().startswith("{") and not os.path.exists(path):
+        raise InvalidRequestError("--schema takes the name of a file: save the schema in one")
     text = read_limited(os.path.expanduser(path), path)
     try:
         schema = json.loads(text, object_pairs_hook=unique_keys, parse_constant=_refuse_constant)

@@ -30,6 +30,15 @@ def test_starting_imports_nothing_heavy():
     assert result.stdout == "set()\n"
 
 
+def test_piped_text_alone_is_a_prompt(cli, start, server):
+    cli(stdin=b"From a file")
+    start().communicate(b"From a pipe", timeout=60)
+    assert [request.json["messages"][-1]["content"] for request in server.requests] == [
+        "From a file",
+        "From a pipe",
+    ]
+
+
 def test_help_and_version(cli):
     assert cli("--version").out == f"llmclient {llmclient.__version__}\n"
     shown = cli().out
@@ -50,6 +59,7 @@ def test_help_and_version(cli):
         ("ask -p m Hi", 1, "vendor:model"),
         ("ask -c none.toml Hi", 1, "none.toml cannot be read"),
         ("ask -a none.png Hi", 1, "cannot read none.png"),
+        ("ask --schema {} Hi", 1, "--schema takes the name of a file"),
         ("ask -a data.zip Hi", 1, "data.zip is not an image"),
         ("batch none.jsonl", 1, "none.jsonl: No such file"),
         ("chat --temperature 5", 1, "temperature must be"),

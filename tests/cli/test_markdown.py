@@ -88,6 +88,11 @@ async def test_the_screen_does_not_depend_on_the_pieces(draw, seed):
     assert screen(shown, 60, 8) == SHOWN and "\x1b[1mhigh" in shown
 
 
+async def test_a_windows_path_keeps_its_backslashes(draw):
+    shown = await draw([r"Open C:\dir\*.txt or D:\.cache, \*not\* a\_b\_c."])
+    assert screen(shown, 60, 8) == r"Open C:\dir\*.txt or D:\.cache, *not* a_b_c."
+
+
 async def test_blocks_taller_than_the_screen_are_shown_once_and_whole(draw):
     lines = [f"x{n} = {n}\n" for n in range(230)]
     pieces = ["".join(lines[n : n + 23]) for n in range(0, 230, 23)]
