@@ -31,8 +31,8 @@ def wheel(pip, folder):
 
 
 def git_url(pip, folder):
-    """This installs the last commit, not the work tree."""
-    return f"git+{ROOT.as_uri()}"
+    """This installs the last commit, not the work tree. The pip of Python 3.11 wants a host in the URL."""
+    return "git+" + ROOT.as_uri().replace("file://", "file://localhost")
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
@@ -52,7 +52,9 @@ def test_the_readmes_tour_works_in_an_empty_folder(source, tmp_path):
     (folder := tmp_path / "empty").mkdir()
     package = source(tmp_path / "venv/bin/pip", tmp_path)
     tour = re.search(r"(?s)## A tour.*?```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))[1]
-    tour = tour.replace("git+file:///path/to/llmclient", package if source is git_url else package.as_uri())
+    tour = tour.replace(
+        "git+file://localhost/path/to/llmclient", package if source is git_url else package.as_uri()
+    )
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
         "PATH": f"{tmp_path}/venv/bin:{os.environ['PATH']}",
         "PIP_QUIET": "1",
