@@ -31,5 +31,5 @@ FORMAT = Format(
     lambda reply: _last(reply, content=reply.text, thinking=reply.reasoning),
     _events,
     "application/x-ndjson",
-    lambda count, _: encode({"embeddings": content.vectors(count), "prompt_eval_count": 20 * count}),
+    lambda count, _: encode({"embeddings": content.vectors(count), "prompt_eval_count": 200 * count}),
 )

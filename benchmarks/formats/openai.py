@@ -95,7 +95,7 @@ def _vectors(count: int, packed: bool) -> bytes:
         {"object": "embedding", "index": index, "embedding": pack(vector) if packed else vector}
         for index, vector in enumerate(content.vectors(count))
     ]
-    usage = {"prompt_tokens": 20 * count, "total_tokens": 20 * count}
+    usage = {"prompt_tokens": 200 * count, "total_tokens": 200 * count}
     return encode({"object": "list", "data": data, "model": EMBEDDING_MODEL, "usage": usage})
 
 
