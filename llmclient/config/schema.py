@@ -226,18 +226,23 @@ PriceTable: Any = _struct_table(Price)
 Timeout = Annotated[Annotated[Seconds, _PLAIN] | Annotated[TimeoutTable, _TABLE], _BY_SHAPE]
 
 
-class StateTable(Table):
+class StoreTable(Table):
+    """Where something is kept: in a file, or on a Redis server."""
+
     path: str | None = None
     url: str | None = None
     url_env: str | None = None
-    prefix: str | None = None
-    timeout: Finite | None = None
-    lease: Finite | None = None
 
     @field_validator("url")
     @classmethod
     def _no_password_in_a_file(cls, url: str, info: ValidationInfo) -> str:
         return check_url(url, "url_env") if info.context == "file" else url
+
+
+class StateTable(StoreTable):
+    prefix: str | None = None
+    timeout: Finite | None = None
+    lease: Finite | None = None
 
     @model_validator(mode="after")
     def _one_store(self) -> Self:
@@ -251,17 +256,9 @@ class StateTable(Table):
         return self
 
 
-class CacheTable(Table):
-    path: str | None = None
-    url: str | None = None
-    url_env: str | None = None
+class CacheTable(StoreTable):
     ttl: Seconds | None = None
     max_bytes: Count | None = None
-
-    @field_validator("url")
-    @classmethod
-    def _no_password_in_a_file(cls, url: str, info: ValidationInfo) -> str:
-        return check_url(url, "url_env") if info.context == "file" else url
 
     @model_validator(mode="after")
     def _one_store(self) -> Self:
